@@ -44,7 +44,7 @@ def trace_loss(
             for path, array in zip(paths, args, strict=False)
         }
         result, after = model.frame.call(
-            arrays, lambda built: call(built, data, key, training), training
+            arrays, lambda built: call(built, data, key, training), training, trained
         )
         if training:
             model.review(after)

@@ -109,7 +109,9 @@ class Subject:
             }
             paths = {id(array): path for path, array in arrays.items()}
             inputs = map(self._lowered, args[: len(data)])
-            result, after = model.frame.call(arrays, lambda m: run(m, inputs, paths), True)
+            result, after = model.frame.call(
+                arrays, lambda m: run(m, inputs, paths), True, model.trainable
+            )
             outputs = list(filter(is_array, jax.tree.leaves(result)))
             results.append((_shapes(result), len(outputs)))
             return [*outputs, *(x for path, x in after.items() if path not in model.trainable)]

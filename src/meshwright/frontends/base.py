@@ -21,8 +21,13 @@ class Frame(Protocol):
     def build(self, arrays: Arrays) -> Any:
         """A new model of the user's own type that holds these arrays."""
 
-    def call(self, arrays: Arrays, fn: Callable[[Any], T], training: bool) -> tuple[T, Arrays]:
-        """Run `fn(model)` as a pure function: its result, and the arrays as it leaves them."""
+    def call(
+        self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
+    ) -> tuple[T, Arrays]:
+        """Run `fn(model)` as a pure function: its result, and the arrays as it leaves them.
+
+        `trained` holds the paths of the variables that the optimizer updates.
+        """
 
     def tree(self, trained: Arrays) -> Any:
         """These leaves in the tree that the framework's own loop gives an optimizer."""

@@ -23,7 +23,9 @@ class EquinoxFrame:
     def build(self, arrays: Arrays) -> Any:
         return self.whole.build(arrays)
 
-    def call(self, arrays: Arrays, fn: Callable[[Any], T], training: bool) -> tuple[T, Arrays]:
+    def call(
+        self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
+    ) -> tuple[T, Arrays]:
         model = self.build(arrays)
         result = fn(model if training else eqx.nn.inference_mode(model))
         after = {

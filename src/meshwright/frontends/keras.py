@@ -38,7 +38,9 @@ class KerasFrame:
     def build(self, arrays: Arrays) -> Any:
         return self._instance(arrays)[0]
 
-    def call(self, arrays: Arrays, fn: Callable[[Any], T], training: bool) -> tuple[T, Arrays]:
+    def call(
+        self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
+    ) -> tuple[T, Arrays]:
         model, variables = self._instance(arrays)
         for path, variable in variables.items():
             if (dtype := str(arrays[path].dtype)) != variable.dtype and dtype in _MIXED_POLICIES:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -35,7 +35,9 @@ class NnxFrame:
         }
         return nnx.merge(self.graphdef, _nested(variables))
 
-    def call(self, arrays: Arrays, fn: Callable[[Any], T], training: bool) -> tuple[T, Arrays]:
+    def call(
+        self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
+    ) -> tuple[T, Arrays]:
         model = self.build(arrays)
         _follow_tables(model)
         if not training:

@@ -1,7 +1,7 @@
 """Plain pytrees: the floating-point leaves are trained, and a call changes nothing."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -21,7 +21,9 @@ class PytreeFrame:
         leaves = {**self.static, **arrays}
         return self.structure.unflatten([leaves[path] for path in self.paths])
 
-    def call(self, arrays: Arrays, fn: Callable[[Any], T], training: bool) -> tuple[T, Arrays]:
+    def call(
+        self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
+    ) -> tuple[T, Arrays]:
         return fn(self.build(arrays)), {}
 
     def tree(self, trained: Arrays) -> Any:

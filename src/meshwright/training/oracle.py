@@ -59,7 +59,7 @@ class Oracle:
         }
         data = jax.tree.map(self._cast, batch)
         result, after = self.frame.call(
-            arrays, lambda m: self.task.loss(m, data, **extras), self.training
+            arrays, lambda m: self.task.loss(m, data, **extras), self.training, self.trained
         )
         state = {p: a if p in self.parameters else after.get(p, a) for p, a in rest.items()}
         return result[0] if isinstance(result, tuple | list) else result, state
