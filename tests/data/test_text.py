@@ -31,23 +31,6 @@ SAVED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("MESHWRIGHT_CACHE", str(folder))
-    return folder
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="notes.txt"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-        return tmp_path / name
-
-    return write
-
-
 def take(count, paths, **settings):
     return list(itertools.islice(mw.data.text_batches(paths, **settings), count))
 

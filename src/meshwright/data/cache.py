@@ -1,6 +1,7 @@
 """Tokens on disk: made once for each list of files, and read through a memory map."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import sys
@@ -12,21 +13,30 @@ import numpy as np
 from meshwright import disk
 from meshwright.data.documents import documents
 from meshwright.data.folders import unreadable
+from meshwright.data.order import digest
 from meshwright.data.tokenizing import Tokenizer
 from meshwright.errors import Error
 
 # Raise this when the same files would give other tokens.
-_VERSION = 1
+_VERSION = 2
 _LOCK = "lock"
-# A file ends with its count of tokens, which shows that it is whole.
-_COUNT_BYTES = 8
+# A file holds the tokens, then JSON about them, then the length of the tokens in bytes.
+_LENGTH_BYTES = 8
 
 
-def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> np.ndarray:
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """The ids of a whole text, and their digest."""
+
+    ids: np.ndarray
+    digest: str
+
+
+def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> Tokens:
     """The files' tokens. The first process to ask makes them, while the others wait."""
-    job = _digest([tokenizer.identity, field, *(str(path.absolute()) for path in paths)])
+    job = _key([tokenizer.identity, field, *(str(path.absolute()) for path in paths)])
     folder = disk.cache_folder() / "tokens" / job
-    file = folder / _digest([_VERSION, *map(_state, paths)])
+    file = folder / _key([_VERSION, *map(_state, paths)])
     if (tokens := _mapped(file, tokenizer)) is not None:
         return tokens
     try:
@@ -47,22 +57,29 @@ def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> np
 
 
 def _write(file: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> None:
-    count, dtype = 0, tokenizer.dtype
+    dtype = tokenizer.dtype
     with disk.replacing(file) as stream:
-        for run in tokenizer.tokens(documents(paths, field)):
-            stream.write(run.astype(dtype).tobytes())
-            count += len(run)
-        stream.write(count.to_bytes(_COUNT_BYTES, "little"))
+
+        def written() -> Iterator[bytes]:
+            for run in tokenizer.tokens(documents(paths, field)):
+                stream.write(raw := run.astype(dtype).tobytes())
+                yield raw
+
+        about = {"digest": digest(written())}
+        stream.write(json.dumps(about).encode() + stream.tell().to_bytes(_LENGTH_BYTES, "little"))
 
 
-def _mapped(file: Path, tokenizer: Tokenizer) -> np.ndarray | None:
+def _mapped(file: Path, tokenizer: Tokenizer) -> Tokens | None:
+    """The tokens in a file, unless it is absent or not whole."""
     try:
-        raw = np.memmap(file, np.uint8, "r")
+        raw = np.asarray(np.memmap(file, np.uint8, "r"))
+        length = int.from_bytes(bytes(raw[-_LENGTH_BYTES:]), "little")
+        if bytes(raw[length : length + 2]) != b'{"':
+            return None
+        about = json.loads(bytes(raw[length:-_LENGTH_BYTES]))
+        return Tokens(raw[:length].view(tokenizer.dtype), **about)
     except (OSError, ValueError):
         return None
-    tokens, count = raw[:-_COUNT_BYTES], int.from_bytes(bytes(raw[-_COUNT_BYTES:]), "little")
-    whole = len(raw) == count * tokenizer.dtype.itemsize + _COUNT_BYTES
-    return np.asarray(tokens).view(tokenizer.dtype) if whole else None
 
 
 def _state(path: Path) -> list[object]:
@@ -76,7 +93,7 @@ def _state(path: Path) -> list[object]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, head]
 
 
-def _digest(parts: list[object]) -> str:
+def _key(parts: list[object]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 

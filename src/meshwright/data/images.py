@@ -3,16 +3,17 @@
 import concurrent.futures
 import dataclasses
 import importlib.util
+import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from meshwright.data.documents import File
-from meshwright.data.folders import entries, files_under
-from meshwright.data.order import Batches, Column, Examples, Split, check_share, held_count
+from meshwright.data.folders import entries, files_under, unreadable
+from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
 from meshwright.errors import Error, listing, whole_number
 
 _ENDINGS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"}
@@ -20,6 +21,7 @@ _ENDINGS |= {".ppm", ".pgm"}
 # Pillow would otherwise try every format that it knows, and for some it starts other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SAMPLED_FILES, _SAMPLED_BYTES = 256, 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,14 @@ def image_split(classes: dict[str, list[Path]], preparation: Preparation, share:
     if count == len(paths):
         raise Error(f"The held-out share {share} takes all {count} images. Give a smaller one.")
     held = (2 * np.arange(count) + 1) * len(paths) // (2 * max(count, 1))
+    names = digest([json.dumps(list(classes)).encode()])
+    contents = digest([labels.astype("<i4").tobytes(), *_samples(paths)])
+    identity = {
+        "the classes": f"{listing([name[:40] for name in classes], 10)}, digest {names}",
+        "the images": f"{len(paths):,} files, digest {contents}",
+        "the images' preparation": str(preparation),
+        "the held-out share": f"{count:,} images",
+    }
 
     def examples(chosen: np.ndarray) -> Examples:
         def read(numbers: np.ndarray) -> np.ndarray:
@@ -117,9 +127,26 @@ def image_split(classes: dict[str, list[Path]], preparation: Preparation, share:
 
         inputs = Column(read, (preparation.size, preparation.size, 3), np.float32)
         targets = Column(lambda numbers: labels[chosen[numbers]], (), np.int32)
-        return Examples(len(chosen), {"inputs": inputs, "targets": targets})
+        return Examples(len(chosen), {"inputs": inputs, "targets": targets}, identity)
 
     return Split(examples(np.delete(np.arange(len(paths)), held)), examples(held))
+
+
+def _samples(paths: Sequence[Path]) -> Iterator[bytes]:
+    """What tells these files from others, cheaply: every size, and both ends of some of them."""
+    sizes = np.zeros(len(paths), "<i8")
+    every = -(-len(paths) // _SAMPLED_FILES)
+    for number, path in enumerate(paths):
+        try:
+            sizes[number] = size = path.stat().st_size
+            if number % every == 0:
+                with path.open("rb") as file:
+                    yield file.read(_SAMPLED_BYTES)
+                    file.seek(max(size - _SAMPLED_BYTES, _SAMPLED_BYTES))
+                    yield file.read()
+        except OSError as error:
+            raise unreadable(path, error) from None
+    yield sizes.tobytes()
 
 
 def _in_colour(image: Any) -> Any:

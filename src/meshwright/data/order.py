@@ -1,6 +1,7 @@
 """The order of the rows, which is the same on every process, and their batches."""
 
 import dataclasses
+import hashlib
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -25,23 +26,31 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Rows that are numbered from 0 to `count`, and are read on demand."""
+    """Rows that are numbered from 0 to `count`, and are read on demand.
+
+    `identity` tells them from other rows, by what they hold and never by where they are kept.
+    """
 
     count: int
     columns: Mapping[str, Column]
+    identity: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def batches(self, rows: int, seed: int | None) -> Batches:
         """Endless batches that are shuffled anew for each pass; without a seed, one plain pass."""
         import grain
 
+        from meshwright.data.identity import Identified
+
+        identity = {**self.identity, "rows in a batch": str(rows)}
         order = grain.MapDataset.range(self.count)
         if seed is not None:
             order = order.shuffle(seed=whole_number("seed", seed, least=0) % 2**32).repeat()
+            identity["the seed"] = str(seed)
         # An endless dataset has no remainder, but Grain overflows in counting it for a single row.
         batched = order.batch(whole_number("rows", rows), drop_remainder=seed is not None)
         # `fit` prefetches, so Grain's threads would only compete with it.
         serial = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        batches: Batches = batched.map(self._batch).to_iter_dataset(serial)
+        batches: Batches = Identified(batched.map(self._batch).to_iter_dataset(serial), identity)
         return batches
 
     def _batch(self, numbers: np.ndarray) -> dict[str, Any]:
@@ -66,6 +75,14 @@ class Split:
         if not self.held_out.count:
             raise Error("evaluation=True gives the held-out rows. Set held_out to a share above 0.")
         return self.held_out.batches(rows, None)
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    """A short name for some bytes, for an identity."""
+    whole = hashlib.sha256()
+    for part in parts:
+        whole.update(part)
+    return whole.hexdigest()[:16]
 
 
 def check_share(share: float) -> float:

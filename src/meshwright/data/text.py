@@ -1,13 +1,13 @@
 """Text as batches for next-token prediction."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from meshwright.data.cache import cached_tokens
+from meshwright.data.cache import Tokens, cached_tokens
 from meshwright.data.documents import File, data_files
-from meshwright.data.order import Batches, Column, Examples, Split, check_share, held_count
+from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
 from meshwright.data.tokenizing import Tokenizer, load_tokenizer
 from meshwright.errors import Error, listing, whole_number
 
@@ -52,11 +52,13 @@ def text_split(
         from pydoc_data.topics import topics
 
         source = "Python's help topics"
-        tokens = np.concatenate([*tokenizer.tokens([["\n".join(topics.values())]])])
+        ids = np.concatenate([*tokenizer.tokens([["\n".join(topics.values())]])])
+        text = Tokens(ids, digest([ids.tobytes()]))
     else:
         paths = data_files(files)
         source = listing([str(path) for path in paths])
-        tokens = cached_tokens(paths, tokenizer, field)
+        text = cached_tokens(paths, tokenizer, field)
+    tokens = text.ids
     if not len(tokens):
         raise Error(f"The text of {source} is empty. Give a file that holds text.")
     held = length * held_count(share, (len(tokens) - 1) // length)
@@ -67,11 +69,16 @@ def text_split(
             f"{held + length + 1}. Give more text, or a shorter sequence."
         )
     end = len(tokens) - held
+    identity = {
+        "the text": f"{len(tokens):,} tokens, digest {text.digest}",
+        "tokens in a row": str(length),
+        "the held-out share": f"{held // length:,} rows",
+    }
     # The last token to train on is the first held-out input, and never a held-out target.
-    return Split(_windows(tokens[:end], length), _windows(tokens[end - 1 :], length))
+    return Split(*(_windows(part, length, identity) for part in (tokens[:end], tokens[end - 1 :])))
 
 
-def _windows(tokens: np.ndarray, length: int) -> Examples:
+def _windows(tokens: np.ndarray, length: int, identity: Mapping[str, str]) -> Examples:
     """Rows of `length` inputs, each with the token after it as its target."""
 
     def read(shift: int, numbers: np.ndarray) -> np.ndarray:
@@ -83,4 +90,4 @@ def _windows(tokens: np.ndarray, length: int) -> Examples:
         name: Column(functools.partial(read, shift), (length,), np.int32)
         for shift, name in enumerate(("inputs", "targets"))
     }
-    return Examples(-(-(len(tokens) - 1) // length), columns)
+    return Examples(-(-(len(tokens) - 1) // length), columns, identity)
