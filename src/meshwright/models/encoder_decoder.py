@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from meshwright.errors import Error, whole_number
+from meshwright.errors import Error
+from meshwright.models.settings import MAX_ENTRIES, MAX_LAYERS, MAX_WIDTH, check_sizes, checked_size
 
 _LONGEST_WAVE = 10_000
 
@@ -35,9 +36,10 @@ class EncoderDecoderConfig:
     transparent: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary", "width", "heads", "encoder_layers", "decoder_layers"):
-            whole_number(name, getattr(self, name))
-        whole_number("tasks", self.tasks, least=0)
+        check_sizes(self, MAX_ENTRIES, "vocabulary")
+        check_sizes(self, MAX_WIDTH, "width", "heads")
+        check_sizes(self, MAX_LAYERS, "encoder_layers", "decoder_layers")
+        checked_size("tasks", self.tasks, MAX_ENTRIES, least=0)
         if self.width % self.heads:
             raise Error(
                 f"heads={self.heads} does not divide width={self.width}. "

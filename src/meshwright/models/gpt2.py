@@ -7,10 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from meshwright.errors import Error, whole_number
+from meshwright.errors import Error
 from meshwright.models.attention import causal_attention
 from meshwright.models.embedding import embedding
-from meshwright.models.settings import check_positive, check_share
+from meshwright.models.settings import (
+    MAX_ENTRIES,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    check_positive,
+    check_share,
+    check_sizes,
+)
 
 _WEIGHT_SCALE = 0.02
 
@@ -34,15 +41,16 @@ class GPT2Config:
     tied_head: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary", "context", "width", "heads", "layers"):
-            whole_number(name, getattr(self, name))
+        check_sizes(self, MAX_ENTRIES, "vocabulary", "context")
+        check_sizes(self, MAX_WIDTH, "width", "heads")
+        check_sizes(self, MAX_LAYERS, "layers")
         if self.width % self.heads:
             raise Error(
                 f"heads={self.heads} does not divide width={self.width}. "
                 "Make the width a multiple of the heads."
             )
         if self.mlp_width is not None:
-            whole_number("mlp_width", self.mlp_width)
+            check_sizes(self, MAX_WIDTH, "mlp_width")
         check_positive(self, "norm_epsilon")
         check_share(self, "dropout", "attention_dropout", "embedding_dropout")
 

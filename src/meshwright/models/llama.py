@@ -9,7 +9,15 @@ from meshwright.errors import Error, whole_number
 from meshwright.models.attention import causal_attention
 from meshwright.models.embedding import embedding
 from meshwright.models.rotary import RotaryScaling, rotate
-from meshwright.models.settings import check_positive, check_share
+from meshwright.models.settings import (
+    MAX_ENTRIES,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    check_positive,
+    check_share,
+    check_sizes,
+    checked_size,
+)
 
 _WEIGHT_SCALE = 0.02
 
@@ -38,8 +46,9 @@ class LlamaConfig:
     tied_head: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary", "context", "width", "mlp_width", "layers", "heads"):
-            whole_number(name, getattr(self, name))
+        check_sizes(self, MAX_ENTRIES, "vocabulary", "context")
+        check_sizes(self, MAX_WIDTH, "width", "mlp_width", "heads")
+        check_sizes(self, MAX_LAYERS, "layers")
         check_positive(self, "rotary_base", "norm_epsilon")
         check_share(self, "attention_dropout")
         if self.key_heads is not None and self.heads % whole_number("key_heads", self.key_heads):
@@ -49,7 +58,7 @@ class LlamaConfig:
             )
         size = self.width / self.heads
         if self.head_size is not None:
-            size = whole_number("head_size", self.head_size)
+            size = checked_size("head_size", self.head_size, MAX_WIDTH)
         if size % 2:
             raise Error(
                 f"A head has {size:g} dimensions, and rotary positions turn them in pairs. "

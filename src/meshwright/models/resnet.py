@@ -5,7 +5,8 @@ import dataclasses
 import jax
 from flax import nnx
 
-from meshwright.errors import Error, whole_number
+from meshwright.errors import Error
+from meshwright.models.settings import MAX_ENTRIES, MAX_LAYERS, MAX_WIDTH, check_sizes, checked_size
 
 _BOTTLENECK = 4
 
@@ -28,11 +29,17 @@ class ResNetConfig:
     stride_first_convolution: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("classes", "channels", "stem_width"):
-            whole_number(name, getattr(self, name))
+        check_sizes(self, MAX_ENTRIES, "classes")
+        check_sizes(self, MAX_WIDTH, "channels", "stem_width")
         for name, least in (("widths", _BOTTLENECK if self.bottleneck else 1), ("depths", 1)):
-            sizes = tuple(whole_number(name, size, least) for size in getattr(self, name))
+            sizes = tuple(
+                checked_size(name, size, MAX_WIDTH, least) for size in getattr(self, name)
+            )
             object.__setattr__(self, name, sizes)
+        if sum(self.depths) > MAX_LAYERS:
+            raise Error(
+                f"depths={self.depths} is too large. The limit is {MAX_LAYERS:,} blocks in all."
+            )
         if len(self.widths) != len(self.depths) or not self.depths:
             raise Error(
                 f"widths={self.widths} and depths={self.depths} describe no stages. "

@@ -4,7 +4,25 @@ import math
 import numbers
 from collections.abc import Iterator
 
-from meshwright.errors import Error
+from meshwright.errors import Error, whole_number
+
+# Far above any published model. A size past these would exhaust time or memory before it failed.
+MAX_LAYERS = 1024
+MAX_WIDTH = 2**19
+MAX_ENTRIES = 2**24
+
+
+def check_sizes(config: object, limit: int, *names: str) -> None:
+    """Raise unless each of these settings is a whole number from 1 to `limit`."""
+    for name in names:
+        checked_size(name, getattr(config, name), limit)
+
+
+def checked_size(name: str, value: object, limit: int, least: int = 1) -> int:
+    """The setting `name` as an int, once it is known to be from `least` to `limit`."""
+    if (size := whole_number(name, value, least)) > limit:
+        raise Error(f"{name}={size} is too large. The limit is {limit:,}.")
+    return size
 
 
 def check_positive(config: object, *names: str) -> None:

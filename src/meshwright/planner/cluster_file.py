@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import Error, nearest
+from meshwright.parsing import parse
 from meshwright.planner import hardware, units
 from meshwright.planner.hardware import Hardware, Link, Speeds
 
 # A file without a preset that has more devices than this must say how many share a host.
 _USUAL_HOST = 8
+_MAX_COUNT = 2**20
+_MAX_BYTES = 100_000
+# tomllib takes time and memory quadratic in the parts of a dotted key, which is on one line.
+_MAX_LINE = 2_000
 
 
 def read(path: Path) -> tuple[Hardware, int]:
@@ -25,17 +30,29 @@ def read(path: Path) -> tuple[Hardware, int]:
         raise Error(f"Cluster file '{path}': {error}") from None
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _read_text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
         # tomllib refuses the byte-order marks and UTF-16 of editors, and a web page's hard spaces.
-        text = raw.decode(json.detect_encoding(raw)).replace("\ufeff", "").replace("\xa0", " ")
-        table = tomllib.loads("\n".join(text.splitlines()))
+        lines = raw[:_MAX_BYTES].decode(json.detect_encoding(raw)).splitlines()
     except OSError as error:
         raise Error(f"{error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise Error("it is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    if len(raw) > _MAX_BYTES or any(len(line) > _MAX_LINE for line in lines):
+        raise Error(
+            f"it is too large or too deeply nested. The limits are {_MAX_BYTES:,} bytes, and "
+            f"{_MAX_LINE:,} characters in a line. Give a file of a few settings."
+        )
+    return "\n".join(lines).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        table = parse(tomllib.loads, text)
+    except ValueError as error:
         raise Error(
             f"{error}. Write TOML, with each key once and with straight quotes around text "
             'and units: memory = "80 GB".'
@@ -111,6 +128,8 @@ def _count(key: str, value: object) -> int:
     digits = str(value).strip().removesuffix(".0")
     if not digits.isdecimal() or int(digits) < 1:
         raise Error(f"{key} = {value!r} is not a count. Use a whole number, 1 or more.")
+    if int(digits) > _MAX_COUNT:
+        raise Error(f"{key} = {value!r} is too large. The limit is {_MAX_COUNT:,}.")
     return int(digits)
 
 

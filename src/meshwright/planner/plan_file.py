@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 
 from meshwright import disk
 from meshwright.errors import Error, listing, nearest
+from meshwright.parsing import parse
 from meshwright.planner.plan import SETTINGS, Plan
 from meshwright.schedules import Schedule
 
@@ -30,6 +31,9 @@ _KEYS = {
     "_pinned": None,
 }
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_MAX_BYTES = 200_000_000
+# Of devices, and of the passes of a micro-batch through a piece in one step.
+_MAX_COUNT = 2**20
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -42,10 +46,13 @@ def load(path: str | os.PathLike[str]) -> Plan:
     """Read a plan's file, whichever Unicode encoding it was saved in."""
     source = f"Plan file '{path}'"
     try:
-        data = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_once_each)
+        file = Path(path).expanduser()
+        if file.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
+        data = parse(functools.partial(json.loads, object_pairs_hook=_once_each), file.read_bytes())
     except OSError as error:
         raise Error(f"{source} cannot be read: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise _damaged(source, f"It is not valid JSON: {error}.") from None
     return from_json(data, source)
 
@@ -69,12 +76,19 @@ def from_json(data: Any, source: str = "The saved plan") -> Plan:
         )
     try:
         plan: Plan = _decode(Plan, {k: v for k, v in data.items() if k != _VERSION}, "")
+        _check_counts(plan)
     except (Error, TypeError) as error:
         raise _damaged(source, str(error)) from None
     for held in plan._holdings:
         if max(held.stages, default=plan.stages) >= plan.stages:
             raise _damaged(source, f"It puts '{held.path}' on a stage that the plan lacks.")
     return plan
+
+
+def _check_counts(plan: Plan) -> None:
+    for names in (("data", "tensor", "stages"), ("microbatches", "stages", "chunks")):
+        if (count := math.prod(getattr(plan, name) for name in names)) > _MAX_COUNT:
+            raise Error(f"{' * '.join(names)} is {count:,}, and the limit is {_MAX_COUNT:,}.")
 
 
 def _damaged(source: str, cause: str) -> Error:
