@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.errors import Error
 from meshwright.frontends.base import Arrays, Parts, T, check_unique, is_array, is_inexact, path_of
+from meshwright.frontends.nnx_modes import start_training
 from meshwright.sharding.written import Layout, deferred, spec_in
 
 Keys = tuple[Any, ...]
@@ -40,10 +41,12 @@ class NnxFrame:
     ) -> tuple[T, Arrays]:
         model = self.build(arrays)
         _follow_tables(model)
-        if not training:
-            for node in _nodes(model):
-                if isinstance(node, nnx.Module):
-                    node.eval()
+        modules = [node for node in _nodes(model) if isinstance(node, nnx.Module)]
+        if training:
+            start_training(modules, [arrays[path] for path in trained])
+        else:
+            for module in modules:
+                module.eval()
         with explain_outside_state("loss"), deferred(), _quick_counters():
             result = fn(model)
         after = {

@@ -1,5 +1,6 @@
 """NNX layers that take layouts and symbolic sizes, and combinators that build models from them."""
 
+from meshwright.frontends.nnx_modes import auto_mode
 from meshwright.nn.combinators import Fn, Parallel, Remat, Residual, Sequential
 from meshwright.nn.layers import (
     GLU,
@@ -35,4 +36,5 @@ __all__ = [
     "Residual",
     "Sequential",
     "Squeeze",
+    "auto_mode",
 ]
