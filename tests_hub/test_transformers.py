@@ -49,11 +49,11 @@ def test_published_models_agree_and_their_exports_load(name, tmp_path):
         tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
     inputs = np.array([tokens]) if text else images(224)
     expected = logits(theirs(name), inputs)
-    found = logits(mw.models.load(name, "float32"), inputs)
+    found = logits(mw.models.load(name), inputs)
     print(f"\n{name}: logits differ by at most {np.abs(found - expected).max():.1e}")
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3)
 
-    mw.models.save(mw.models.load(name), tmp_path, shard_bytes=60_000_000)
+    mw.models.save(mw.models.load(name, "auto"), tmp_path, shard_bytes=60_000_000)
     exported = theirs(tmp_path)
     np.testing.assert_allclose(logits(exported, inputs), expected, rtol=0, atol=1e-3)
     if text:
@@ -142,6 +142,36 @@ def test_each_setting_means_what_it_does_in_transformers(name, tmp_path):
     exported = logits(theirs(tmp_path / "ours"), inputs)
     np.testing.assert_allclose(exported, expected, rtol=1e-5, atol=1e-4)
     assert mw.models.load(tmp_path / "ours").config == ours.config
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.model_type)
+def test_the_aliases_are_those_of_transformers(form):
+    assert form.aliases == transformers.AutoConfig.for_model(form.model_type).attribute_map
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("gpt2", {"num_attention_heads": 4}),
+        ("gpt2", {"hidden_size": 16, "n_embd": 8, "num_hidden_layers": 2, "n_layer": 1}),
+        ("resnet", {"num_labels": 5, "id2label": {"0": "cat"}}),
+    ],
+)
+def test_of_two_keys_for_one_setting_the_same_one_wins(name, change, tmp_path):
+    kind, config = SMALL[name]
+    torch.manual_seed(0)
+    model = kind(config)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.4)
+    model.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(change | settings | change))
+    inputs = images(21) if "resnet" in name else np.arange(12)[None]
+    expected = logits(theirs(tmp_path), inputs)
+    ours = mw.models.load(tmp_path)
+    np.testing.assert_allclose(logits(ours, inputs), expected, rtol=1e-5, atol=1e-4)
+    mw.models.save(ours, tmp_path)
+    np.testing.assert_allclose(logits(theirs(tmp_path), inputs), expected, rtol=1e-5, atol=1e-4)
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched():

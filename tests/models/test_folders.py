@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import json
 import shutil
 import sys
@@ -86,12 +87,44 @@ def test_tensors_have_the_names_and_shapes_of_transformers(originals):
     assert stem[3, 2, 1, 0] == resnet["stem/conv/kernel"][1, 0, 2, 3]
 
 
-def test_bfloat16_is_kept_or_converted(tmp_path):
+def test_bfloat16_is_widened_unless_it_is_asked_for(tmp_path):
     save(build("Llama"), tmp_path, "bfloat16")
     rounded = jax.tree.map(lambda array: array.astype(jnp.bfloat16), build("Llama"))
-    assert_same(load(tmp_path), rounded)
-    assert_same(load(tmp_path, "float32"), jax.tree.map(np.float32, rounded))
+    assert_same(load(tmp_path, "auto"), rounded)
+    assert_same(load(tmp_path, "bfloat16"), rounded)
+    assert_same(load(tmp_path), jax.tree.map(np.float32, rounded))
+    for given, dtype in (((), "float32"), (("auto",), "bfloat16")):
+        random = nnx.eval_shape(functools.partial(load, tmp_path, *given, weights=False))
+        assert {array.dtype.name for array in arrays(random).values()} == {dtype}
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_small_updates_move_every_weight_of_a_bfloat16_folder(tmp_path):
+    save(build("Llama"), tmp_path, "bfloat16")
+    task = mw.Task(lambda: load(tmp_path), next_token_loss, optax.adamw(1e-5), BATCH)
+    trainer = mw.Trainer(task, mw.Plan())
+    trainer.step(BATCH)
+    assert (trainer.variables["head/kernel"] != load(tmp_path).head.kernel[...]).all()
+
+
+def test_an_alias_wins_as_in_transformers_and_an_export_drops_it(folder, tmp_path):
+    stale = {"n_head": 2, "n_embd": 16, "n_layer": 5, "n_positions": 99}
+    aliases = {
+        "num_attention_heads": 4,
+        "hidden_size": 8,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 6,
+    }
+    model = load(folder("GPT2", **stale, **aliases))
+    np.testing.assert_array_equal(call(model, TOKENS), call(build("GPT2", heads=4), TOKENS))
+    save(model, tmp_path / "out")
+    settings = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert [settings[key] for key in stale] == [4, 8, 2, 6]
+    assert not settings.keys() & aliases.keys()
+
+
+def test_num_labels_wins_over_the_labels_as_in_transformers(folder):
+    assert load(folder("ResNet", num_labels=5, id2label={"0": "cat"})).config.classes == 5
 
 
 @pytest.mark.parametrize(
@@ -108,7 +141,7 @@ def test_other_ways_to_store_the_same_weights(folder, change):
     assert_same(load(folder("GPT2", change)), build("GPT2"))
 
 
-@pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_tracing_a_task_and_saving_hold_no_copy_of_the_weights(tmp_path, dtype):
     model = build("Llama", width=256, mlp_width=4096)
     tracemalloc.start()
@@ -137,7 +170,7 @@ def test_a_loaded_model_trains_on_many_devices_and_its_trainer_is_saved(original
         np.testing.assert_allclose(array, arrays(model)[path] - 0.1 * gradients[path], atol=1e-6)
 
 
-def test_dropout_and_batch_statistics_wait_for_train(folder):
+def test_called_directly_a_model_infers_until_train_is_called(folder):
     gpt2 = load(folder("GPT2", resid_pdrop=0.5))
     np.testing.assert_array_equal(call(gpt2, TOKENS), call(build("GPT2"), TOKENS))
     gpt2.train()
@@ -172,6 +205,17 @@ def test_dropout_and_batch_statistics_wait_for_train(folder):
         ("GPT2", {"activation_function": "gelu"}, "activation_function='gelu'"),
         ("GPT2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("ResNet", {"layer_type": "wide"}, "layer_type='wide'"),
+        ("GPT2", {"n_layer": 10**6}, "n_layer=1000000 is too large.*1,024"),
+        ("GPT2", {"num_hidden_layers": 10**6}, "num_hidden_layers=1000000 is too large"),
+        ("GPT2", {"n_embd": 10**6}, "n_embd=1000000 is too large"),
+        ("GPT2", {"n_positions": 10**30}, "n_positions=10+ is too large"),
+        ("GPT2", {"layer_norm_epsilon": 10**400}, "too large"),
+        ("Llama", {"num_hidden_layers": 1025}, "num_hidden_layers=1025 is too large"),
+        ("Llama", {"head_dim": 10**9}, "head_dim=10+ is too large"),
+        ("Llama", {"vocab_size": 10**12}, "vocab_size=10+ is too large"),
+        ("Llama", {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ("ResNet", {"depths": [1000, 1000]}, "depths=.*1,024 blocks"),
+        ("ResNet", {"num_labels": 10**9}, "too large"),
     ],
 )
 def test_what_is_not_implemented_or_does_not_fit_is_refused(folder, name, settings, message):
@@ -184,6 +228,9 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused(folder, name, settin
     [
         ("config.json", lambda data: data[:-9], "not valid JSON"),
         ("config.json", lambda data: b"[]", "no JSON object"),
+        ("config.json", lambda data: b"[" * 10**5, "nested too deeply"),
+        ("config.json", lambda data: b'{"a":' * 65 + b"1" + b"}" * 65, "limit of 64 levels"),
+        ("model.safetensors", lambda data: (10**5).to_bytes(8, "little") + b"[" * 10**5, "damaged"),
         ("config.json", None, "holds no config.json"),
         ("model.safetensors", None, "save_pretrained"),
         ("model.safetensors", lambda data: data[:-1], "cut short"),
@@ -211,8 +258,16 @@ def test_an_index_names_files_that_are_in_its_folder(folder, shard, message):
         load(path)
 
 
+def test_a_deeply_nested_index_is_refused(folder):
+    path = folder("GPT2")
+    (path / "model.safetensors").unlink()
+    (path / "model.safetensors.index.json").write_text('{"weight_map":' + "[" * 10**5)
+    with pytest.raises(mw.Error, match="nested too deeply"):
+        load(path)
+
+
 def test_a_full_disk_leaves_the_folder_as_it_was(folder, monkeypatch):
-    def write(path, shapes, fetch):
+    def write(path, *_):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -220,7 +275,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(folder, monkeypatch):
     before = contents(path)
     monkeypatch.setattr(tensors, "write", write)
     with pytest.raises(mw.Error, match="No space left"):
-        save(build("Llama"), path)
+        save(build("Llama"), path, overwrite=True)
     assert contents(path) == before
 
 

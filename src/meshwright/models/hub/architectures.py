@@ -50,6 +50,12 @@ _GPT2 = Format(
         "norm_epsilon": ("layer_norm_epsilon", 1e-5),
         "tied_head": ("tie_word_embeddings", True),
     },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
     fixed={
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"),
         "scale_attn_weights": (True,),
@@ -170,7 +176,7 @@ _LLAMA = Format(
 def _read_resnet(settings: Settings) -> Settings:
     labels = settings.get("id2label")
     return {
-        "classes": settings.get("num_labels", 2) if labels is None else len(labels),
+        "classes": settings.get("num_labels", 2 if labels is None else len(labels)),
         "bottleneck": settings.get("layer_type") != "basic",
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshwright.errors import Error
-from meshwright.models.hub import files
+from meshwright.models.hub import drafts, files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -18,6 +18,7 @@ def with_config(name: str | os.PathLike[str]) -> Path:
     if on_hub(name):
         return fetch(str(name), [files.CONFIG])
     folder = Path(name).expanduser()
+    drafts.finish(folder)
     if not (folder / files.CONFIG).is_file():
         fault = (
             f"'{folder}' holds no {files.CONFIG}" if folder.exists() else f"No folder '{folder}'"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import Error
+from meshwright.parsing import parse
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -13,21 +14,28 @@ INDEX = "model.safetensors.index.json"
 COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "preprocessor_config.json",
+    "sentencepiece.bpe.model",
     "special_tokens_map.json",
+    "spiece.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 )
+_MAX_JSON_BYTES = 200_000_000
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, whichever Unicode encoding it was saved in."""
     try:
-        data = json.loads(path.read_bytes())
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MAX_JSON_BYTES:,} bytes")
+        data = parse(json.loads, path.read_bytes())
     except OSError as error:
         raise Error(f"'{path}' cannot be read: {error.strerror}. Check the folder.") from None
     except ValueError as error:

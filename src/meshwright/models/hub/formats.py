@@ -58,6 +58,8 @@ class Format:
     ignored: str
     #: For each field of the configuration that has a key of its own: that key, and its default.
     fields: Mapping[str, tuple[str, Any]]
+    #: Other names for those keys, from the `attribute_map` of transformers. An alias wins.
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: Keys that change the mathematics, with the values that are implemented, the default first.
     fixed: Mapping[str, tuple[Any, ...]]
     #: The other fields from the keys, and the keys that follow from a configuration.
@@ -76,14 +78,22 @@ class Format:
                     f"{key}={settings[key]!r} is not implemented. "
                     f"Use a model with {f'no {key}' if wanted is None else f'{key}={wanted!r}'}."
                 )
-        fields = {name: _typed(settings, *key) for name, key in self.fields.items()}
-        return self.config(**fields | self.read_rest(settings))
+        given = {key: alias for alias, key in self.aliases.items() if alias in settings}
+        keys = {name: given.get(key, key) for name, (key, _) in self.fields.items()}
+        fields = {name: _typed(settings, keys[name], self.fields[name][1]) for name in keys}
+        try:
+            return self.config(**fields | self.read_rest(settings))
+        except (Error, OverflowError) as error:
+            # The configuration names its own fields, and the user is looking at the file's keys.
+            message = re.sub(r"\w+(?==)", lambda name: keys.get(name[0], name[0]), str(error))
+            raise Error(message) from None
 
     def write(self, config: Any, original: Settings) -> Settings:
         """The `config.json` of `config`, with what else the `original` one held."""
         keys = {key: getattr(config, name) for name, (key, _) in self.fields.items()}
         kind = {"model_type": self.model_type, "architectures": [self.architecture]}
-        return self.write_rest(config, original | keys | kind)
+        rest = {key: value for key, value in original.items() if key not in self.aliases}
+        return self.write_rest(config, rest | keys | kind)
 
     def place(self, path: str, shape: tuple[int, ...]) -> Place:
         """Where the variable of this path and shape is stored."""
@@ -97,11 +107,12 @@ class Format:
         return Place(f"{name}.{_LEAVES.get(leaf, 'weight')}", stored, axes, layer)
 
 
-# Quantised weights, code of the model's own, and heads that were cut out.
+# Quantised weights, code of the model's own, heads that were cut out, and layers that differ.
 _NEVER: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "auto_map": (None, {}),
     "pruned_heads": (None, {}),
+    "per_layer_config": (None, {}),
 }
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from flax import nnx
 
 from meshwright.errors import Error, listing
-from meshwright.models.hub import download, files, tensors
+from meshwright.frontends.nnx_modes import auto_mode
+from meshwright.models.hub import download, files, lineage, tensors
 from meshwright.models.hub.architectures import format_of
 from meshwright.models.hub.formats import Format
-from meshwright.models.hub.variables import Origin, outline, stored_variables, weight_type
+from meshwright.models.hub.variables import Origin, Source, outline, stored_variables, weight_type
 
 Tensors = dict[str, np.ndarray]
 
@@ -26,24 +27,27 @@ _convert = jax.jit(jax.lax.convert_element_type, static_argnums=1)
 
 def load(
     name_or_folder: str | os.PathLike[str],
-    dtype: Any = None,
+    dtype: Any = "float32",
     *,
     weights: bool = True,
     rngs: nnx.Rngs | None = None,
 ) -> Any:
     """A GPT-2, Llama or ResNet from a Hugging Face folder, or from its name on the Hub.
 
-    The weights are memory maps, so as a task's `init` this reads only the files' headers, and each
-    process later reads its own shards. The model is in inference mode, as in transformers: call
-    its `train()` for dropout and for batch statistics that follow the data.
+    The weights are memory maps, so as a task's `init` this reads little more than the files'
+    headers, and each process later reads its own shards. Called directly, the model infers, as in
+    transformers. A step runs it in training mode, unless it is wholly frozen or its `eval()` was
+    called.
 
     Args:
         name_or_folder: A folder wins over a name on the Hub.
-        dtype: The type of the parameters. By default, the one that they are stored in.
+        dtype: The type of the parameters. "auto" is the one that they are stored in.
         weights: If false, only the configuration is fetched, and the weights are random.
         rngs: Seeds dropout, and random weights.
     """
-    dtype, rngs = weight_type(dtype), nnx.Rngs(0) if rngs is None else rngs
+    as_stored = isinstance(dtype, str) and dtype == "auto"
+    dtype = None if as_stored else weight_type("float32" if dtype is None else dtype)
+    rngs = nnx.Rngs(0) if rngs is None else rngs
     folder = download.with_config(name_or_folder)
     settings = files.read_json(folder / files.CONFIG)
     try:
@@ -55,10 +59,13 @@ def load(
     if weights:
         download.fetch_rest(name_or_folder, folder)
         model = outline(form, config)
-        _fill(model, form, folder)
+        stored = read_tensors(form, folder)
+        model.source = Source(folder, lineage.digest(stored))
+        _fill(model, form, folder, stored)
         _seed(model, rngs)
     else:
         model = form.model(config, rngs=rngs)
+        model.source = Source(folder, None)
         dtype = dtype or weight_type(settings.get("dtype") or settings.get("torch_dtype"))
     for variable in stored_variables(model).values():
         array = variable.get_value()
@@ -68,12 +75,10 @@ def load(
         elif dtype is not None and array.dtype != dtype:
             variable.set_value(_convert(array, dtype))
     model.origin = Origin(folder, json.dumps(settings))
-    model.eval()
-    return model
+    return auto_mode(model)
 
 
-def _fill(model: Any, form: Format, folder: Path) -> None:
-    stored = _read_tensors(form, folder)
+def _fill(model: Any, form: Format, folder: Path, stored: Tensors) -> None:
     if getattr(model.config, "tied_head", False):
         _tie(stored, form, folder)
     variables = stored_variables(model)
@@ -99,7 +104,7 @@ def _fill(model: Any, form: Format, folder: Path) -> None:
         variables[path].set_value(place.take(array))
 
 
-def _read_tensors(form: Format, folder: Path) -> Tensors:
+def read_tensors(form: Format, folder: Path) -> Tensors:
     """All the folder's tensors, by names without the prefix, which only some folders have."""
     stored: Tensors = {}
     for shard in files.shard_names(folder):

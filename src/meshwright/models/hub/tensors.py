@@ -7,7 +7,6 @@ tensors that are all in memory. Here reading is a memory map, and writing takes 
 import json
 import math
 import mmap
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import Error
+from meshwright.parsing import parse
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype("float64"),
@@ -46,11 +46,21 @@ def read(path: Path) -> dict[str, np.ndarray]:
         raise Error(f"'{path}' is damaged, or is no safetensors file. Fetch it again.") from None
 
 
+def metadata(path: Path) -> dict[str, str]:
+    """The notes in the header of a file that `read` accepts."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return dict(header.get("__metadata__") or {})
+
+
 def write(
-    path: Path, shapes: Mapping[str, jax.ShapeDtypeStruct], fetch: Callable[[str], np.ndarray]
+    path: Path,
+    shapes: Mapping[str, jax.ShapeDtypeStruct],
+    fetch: Callable[[str], np.ndarray],
+    metadata: Mapping[str, str],
 ) -> None:
     """Write tensors of these shapes and types, asking `fetch` for one at a time by name."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     names, end = in_file_order(shapes), 0
     for name in names:
         start, end = end, end + nbytes(shapes[name])
@@ -62,8 +72,6 @@ def write(
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name in names:
             file.write(np.ascontiguousarray(fetch(name), shapes[name].dtype).view(np.uint8).data)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def in_file_order(shapes: Mapping[str, jax.ShapeDtypeStruct]) -> list[str]:
@@ -82,7 +90,7 @@ def _views(data: mmap.mmap) -> dict[str, np.ndarray]:
     base = 8 + int.from_bytes(data[:8], "little")
     if base > min(len(data), _LONGEST_HEADER):
         raise ValueError
-    header, views, reached = json.loads(data[8:base]), {}, 0
+    header, views, reached = parse(json.loads, data[8:base]), {}, 0
     header.pop("__metadata__", None)
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in _DTYPES:

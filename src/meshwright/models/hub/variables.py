@@ -22,6 +22,15 @@ class Origin:
     settings: str = dataclasses.field(repr=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The folder that a model was loaded from, which its export may replace."""
+
+    folder: Path
+    #: Of the weights that were there, or `None` if they were not loaded.
+    digest: str | None
+
+
 def outline(form: Format, config: Any) -> Any:
     """A model that holds shapes in place of arrays."""
     return nnx.eval_shape(lambda: form.model(config, rngs=nnx.Rngs(0)))

@@ -1,0 +1,160 @@
+"""What an export of a model, a task or a trainer holds, and where its tensors come from."""
+
+import dataclasses
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from meshwright.errors import Error, listing
+from meshwright.models.hub import lineage, tensors
+from meshwright.models.hub.architectures import FORMATS
+from meshwright.models.hub.formats import Format, Place, Settings
+from meshwright.models.hub.variables import Origin, Source, outline, stored_variables
+from meshwright.sharding.placement import to_host
+from meshwright.task import Task, traced
+from meshwright.training.trainer import Trainer
+from meshwright.variables.blueprint import Blueprint
+
+Shapes = dict[str, jax.ShapeDtypeStruct]
+#: Gives a variable whole, by its path. Every process must make the same calls.
+Gather = Callable[[str], np.ndarray]
+
+# A model that is trained in place stays itself, however far its weights move between exports.
+_FIRST_SIGNS: weakref.WeakKeyDictionary[nnx.Module, str] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """A model as the tensors and settings of a folder."""
+
+    form: Format
+    config: Any
+    origin: Origin | None
+    source: Source | None
+    shapes: Shapes
+    #: The variables that make up each stored tensor, by path.
+    parts: dict[str, dict[str, Place]]
+    gather: Gather
+    #: For a model without source weights: its `lineage.signs` at first, and perhaps now.
+    signs: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str | None:
+        """That of the weights that the model was loaded from."""
+        return self.source.digest if self.source else None
+
+    def settings(self) -> Settings:
+        """The `config.json`."""
+        original = json.loads(self.origin.settings) if self.origin else {}
+        dtype = max(self.shapes.values(), key=tensors.nbytes).dtype.name
+        # Older versions of transformers read the second key.
+        return self.form.write(self.config, original) | {"dtype": dtype, "torch_dtype": dtype}
+
+    def paths(self, name: str) -> list[str]:
+        """The variables of a stored tensor, in the order in which they are gathered and joined."""
+        places = self.parts.get(name, {})
+        return sorted(places, key=lambda path: places[path].layer.part)
+
+    def tensor(self, name: str, gather: Gather) -> np.ndarray:
+        """One stored tensor, from its variables."""
+        if name not in self.parts:
+            return np.zeros((), np.int64)
+        places = self.parts[name]
+        arrays = [gather(p).transpose(np.argsort(places[p].axes)) for p in self.paths(name)]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
+
+
+def contents_of(subject: Any, dtype: Any = None) -> Contents:
+    """Of a model, a `Trainer`, or a `Task` before its first step. Every process must call this."""
+    model, blueprint = subject, None
+    if isinstance(subject, Task | Trainer):
+        blueprint = (traced(subject) if isinstance(subject, Task) else subject._job.task).blueprint
+        model = blueprint.frame.build(dict(blueprint.shapes))
+    form = _format(model)
+    variables = stored_variables(model)
+    _check_variables(variables, form, model.config)
+
+    def gather(path: str) -> np.ndarray:
+        if isinstance(subject, Trainer):
+            return np.asarray(subject._job.engine.copy("variables", path))
+        return _on_host(variables[path].get_value())
+
+    origin, source = getattr(model, "origin", None), getattr(model, "source", None)
+    found = Contents(form, model.config, origin, source, *_tensors(variables, form, dtype), gather)
+    if found.digest:
+        return found
+    return dataclasses.replace(found, signs=_signs(found, subject, blueprint))
+
+
+def _signs(contents: Contents, subject: Any, blueprint: Blueprint | None) -> tuple[str, ...]:
+    # In the order of a folder's tensors, which are read without the prefix.
+    names = {name.removeprefix(contents.form.prefix): name for name in contents.shapes}
+    shapes = {short: contents.shapes[name].shape for short, name in names.items()}
+    sampled = [names[short] for short in lineage.smallest_matrices(shapes)]
+
+    def signs(gather: Gather) -> str:
+        return lineage.signs(contents.tensor(name, gather) for name in sampled)
+
+    if blueprint is not None:
+        initial = _initial(blueprint, [path for name in sampled for path in contents.paths(name)])
+        first = signs(initial.__getitem__)
+        return (first,) if isinstance(subject, Task) else (first, signs(contents.gather))
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(subject)):
+        return ()
+    now = signs(contents.gather)
+    return _FIRST_SIGNS.setdefault(subject, now), now
+
+
+def _format(model: Any) -> Format:
+    for form in FORMATS:
+        if isinstance(model, form.model):
+            return form
+    known = listing([form.model.__name__ for form in FORMATS])
+    raise TypeError(f"save takes one of {known} or its Trainer, not {type(model).__name__}.")
+
+
+def _check_variables(variables: dict[str, nnx.Variable[Any]], form: Format, config: Any) -> None:
+    found, expected = (
+        {(path, variable.shape) for path, variable in each.items()}
+        for each in (variables, stored_variables(outline(form, config)))
+    )
+    if found != expected:
+        raise Error(
+            f"The variables {listing(sorted({path for path, _ in found ^ expected}))} are not as "
+            "model.config describes them, so the folder could not be loaded. "
+            "Set model.config to match, or undo the change to the model."
+        )
+
+
+def _tensors(
+    variables: dict[str, nnx.Variable[Any]], form: Format, dtype: Any
+) -> tuple[Shapes, dict[str, dict[str, Place]]]:
+    shapes: Shapes = {}
+    parts: dict[str, dict[str, Place]] = {}
+    for path, variable in variables.items():
+        place = form.place(path, variable.shape)
+        kept = dtype is None or not isinstance(variable, nnx.Param)
+        shapes[place.name] = jax.ShapeDtypeStruct(place.shape, variable.dtype if kept else dtype)
+        parts.setdefault(place.name, {})[path] = place
+        if place.name.endswith(".running_mean"):
+            # PyTorch's batch normalisation expects this counter, though it does not use it here.
+            counter = place.name.replace("running_mean", "num_batches_tracked")
+            shapes[counter] = jax.ShapeDtypeStruct((), np.int64)
+    return shapes, parts
+
+
+def _initial(blueprint: Blueprint, paths: list[str]) -> dict[str, np.ndarray]:
+    """These variables as `init` makes them, on a device of this process."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("device",))
+    layout = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return {p: np.asarray(x) for p, x in blueprint.create(dict.fromkeys(paths, layout)).items()}
+
+
+def _on_host(array: Any) -> np.ndarray:
+    # JAX keeps the host's copy for as long as the array lives, so fetch from one that does not.
+    return to_host(array.copy()) if isinstance(array, jax.Array) else np.asarray(array)

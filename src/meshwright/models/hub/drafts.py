@@ -1,0 +1,97 @@
+"""Replacing the files of a model's folder, so that a kill leaves the old model or the new one.
+
+The new files are written to a hidden draft in the folder. Renaming the draft commits them, and they
+are then moved into place. `config.json` is taken away first and put back last, so that no library
+loads a mix. Whoever next loads or saves the folder finishes a move that was cut short.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from meshwright.errors import Error
+from meshwright.models.hub import files
+
+_PREFIX = ".saving-"
+# The second form is that of `disk.replacing`.
+_ABANDONED = re.compile(rf"{re.escape(_PREFIX)}\w+|\.[0-9a-f]{{32}}\.draft")
+_COMMITTED = ".committed-export"
+# In a draft, the list of the folder's files that go when it is moved into place.
+_STALE = ".stale.json"
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty draft in `folder`. Unless the block commits it, the folder is left as it was."""
+    absent = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            _move_into_place(folder)
+            for old in [path for path in folder.iterdir() if _ABANDONED.fullmatch(path.name)]:
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
+            with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=folder) as name:
+                yield Path(name)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for path in absent:
+                path.rmdir()
+        raise
+
+
+def commit(draft: Path, stale: Collection[str]) -> None:
+    """Move a draft's files into its folder, and remove the `stale` files there."""
+    files.write_json(draft / _STALE, {"files": sorted(set(stale) - set(os.listdir(draft)))})
+    for path in draft.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    with contextlib.suppress(OSError):  # Another user of the folder may have to finish the move.
+        shutil.copymode(draft.parent, draft)
+    draft.rename(draft.with_name(_COMMITTED))
+    _move_into_place(draft.parent)
+
+
+def finish(folder: Path) -> None:
+    """Complete an export to `folder` that was killed after its files were written."""
+    if not os.path.isdir(folder / _COMMITTED):
+        return
+    try:
+        with _locked(folder):
+            _move_into_place(folder)
+    except OSError as error:
+        raise Error(
+            f"An export to '{folder}' was cut short, and cannot be completed: {error.strerror}. "
+            "Make the folder writable, or use a copy of it."
+        ) from None
+
+
+def _move_into_place(folder: Path) -> None:
+    """Each step may be repeated. Renaming leaves the old bytes to a model that still maps them."""
+    draft = folder / _COMMITTED
+    if draft.is_symlink() or not draft.is_dir():
+        return
+    if (draft / files.CONFIG).exists():
+        stale = files.read_json(draft / _STALE).get("files", ())
+        (folder / files.CONFIG).unlink(missing_ok=True)
+        for path in [path for path in folder.iterdir() if path.name in stale]:
+            path.unlink()
+        for name in [*sorted(set(os.listdir(draft)) - {_STALE, files.CONFIG}), files.CONFIG]:
+            (draft / name).replace(folder / name)
+    shutil.rmtree(draft)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Wait for any other export to `folder`. A process that dies gives up its lock."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems lock no folders.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
