@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from meshwright.errors import Error
-from meshwright.frontends.base import is_array, is_inexact
+from meshwright.errors import Error, listing
+from meshwright.frontends.base import Arrays, is_array, is_inexact
+from meshwright.frontends.layers import normalizers_of
 from meshwright.graph.extract import extract
 from meshwright.graph.ir import Value
+from meshwright.graph.layers import is_under
 from meshwright.graph.loss import LossGraph
 from meshwright.graph.running_sums import without_running_sums
 from meshwright.graph.trace import trace
@@ -24,6 +26,7 @@ def trace_loss(
     call: Callable[[Any, Any, Any, bool], Any],
     model: Blueprint,
     trained: tuple[str, ...],
+    frozen: Collection[str],
     batch: BatchShape,
     training: bool,
     dtype: Any,
@@ -31,30 +34,38 @@ def trace_loss(
     """The graph of `call(model, batch, key, training)`, computed in `dtype` unless that is None."""
     paths = tuple(model.shapes)
     state = [path for path in paths if path not in model.trainable]
-    aux_trees = []
+    aux_trees, assigned = [], []
+    cast = model.trainable - model.overwritten
 
     def lowered(array: Any) -> Any:
-        cast = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(dtype) if cast and not array.weak_type else array
+        floating = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
+        return array.astype(dtype) if floating and not array.weak_type else array
 
     def pure(*args: Any) -> list[Any]:
         key, data = args[len(paths)], batch.unflatten([*map(lowered, args[len(paths) + 1 :])])
         arrays = {
-            path: lowered(array) if path in model.trainable else array
+            path: lowered(array) if path in cast else array
             for path, array in zip(paths, args, strict=False)
         }
         result, after = model.frame.call(
             arrays, lambda built: call(built, data, key, training), training, trained
         )
         if training:
-            model.review(after)
+            model.review(after, frozen)
+            assigned.extend(_assigned(model, arrays, after))
         loss, aux = _loss_and_aux(result)
         aux_trees.append(AuxTree.of(aux))
         updated = [_same_type(p, after.get(p, arrays[p]), arrays[p]) for p in state]
-        return [loss, *filter(_is_number, jax.tree.leaves(aux)), *updated]
+        pairs = [array for path in assigned for array in (arrays[path], after[path])]
+        return [*pairs, loss, *filter(_is_number, jax.tree.leaves(aux)), *updated]
 
     inputs = [*model.shapes.values(), jax.eval_shape(jax.random.key, 0), *batch.leaves]
-    graph = without_running_sums(trace(pure, inputs, differentiable=True))
+    graph = trace(pure, inputs, differentiable=True)
+    # Only the graph shows whether a parameter came back from a transformation as it went in.
+    pairs = zip(assigned, graph.outputs[::2], graph.outputs[1::2], strict=False)
+    _warn_of_writes([path for path, old, new in pairs if new is not old])
+    graph = dataclasses.replace(graph, outputs=graph.outputs[2 * len(assigned) :])
+    graph = without_running_sums(graph)
     before = dict(zip(paths, graph.inputs, strict=False))
     results = len(graph.outputs) - len(state)
     changed: dict[str, Value] = {
@@ -72,6 +83,24 @@ def trace_loss(
             stacklevel=1,
         )
     return LossGraph(graph, paths, model.trainable, trained, tuple(changed), batch, aux_trees[0])
+
+
+def _assigned(model: Blueprint, before: Arrays, after: Arrays) -> list[str]:
+    """The parameters that a call replaced, but for those that a layer normalises in place."""
+    paths = [p for p in before if p in model.trainable and after.get(p, before[p]) is not before[p]]
+    layers = normalizers_of(model.frame.build(before)) if paths else []
+    return [p for p in paths if not any(not layer or is_under(p, layer) for layer in layers)]
+
+
+def _warn_of_writes(lost: list[str]) -> None:
+    if lost:
+        warnings.warn(
+            f"The loss assigns to the parameter{'s' * (len(lost) > 1)} {listing(lost)}. That "
+            "holds only within the call: the optimizer updates the value from before.\nTo "
+            "constrain a parameter, project it in the optimizer, as optax.keep_params_nonnegative "
+            "does. To keep what the loss writes, make the variable state, not a parameter.",
+            stacklevel=1,
+        )
 
 
 @contextlib.contextmanager

@@ -98,15 +98,22 @@ class TracedTask:
     def blueprint(self) -> Blueprint:
         def exercise(model: Any) -> Any:
             zeros = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.example.leaves]
-            return self._call_loss(model, self.example.unflatten(zeros), jax.random.key(0), True)
+            batch = self.example.unflatten(zeros)
+            with explaining(self.example, self.example):
+                return self._call_loss(model, batch, jax.random.key(0), True)
 
         return trace_init(self.task.init, self.task.seed, exercise, ("data", "tensor"))
+
+    @functools.cached_property
+    def frozen(self) -> set[str]:
+        """The paths that the task's patterns freeze."""
+        return select(self.task.frozen, self.blueprint.shapes, "frozen")
 
     @functools.cached_property
     def trained(self) -> tuple[str, ...]:
         """The paths of the trained variables, in the order of the optimizer's tree."""
         model = self.blueprint
-        paths = model.trainable - select(self.task.frozen, model.shapes, "frozen")
+        paths = model.trainable - self.frozen
         if not paths:
             raise Error(
                 "The model has nothing to train: it holds no floating-point parameter that is "
@@ -164,7 +171,7 @@ class TracedTask:
     def _trace_loss(self, batch: BatchShape, training: bool) -> LossGraph:
         model, trained, dtype = self.blueprint, self.trained, self.task.compute_dtype
         with explaining(batch, self.example):
-            return trace_loss(self._call_loss, model, trained, batch, training, dtype)
+            return trace_loss(self._call_loss, model, trained, self.frozen, batch, training, dtype)
 
 
 def _compute_dtype(dtype: Any) -> Any:

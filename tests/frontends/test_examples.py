@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["keras_model", "equinox_model", "custom_loop"])
+@pytest.mark.parametrize("name", ["linen_model", "keras_model", "equinox_model", "custom_loop"])
 def test_the_example_learns(name):
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
     done = subprocess.run(

@@ -218,10 +218,79 @@ def test_a_loss_that_never_trains_the_layers_is_warned_about(layer):
         mw.Trainer(task_of(init)).step(rows(8))
 
 
-def test_constraints_are_warned_about():
-    task = task_of(lambda: keras.Sequential([layers.Dense(4, kernel_constraint="non_neg")]))
-    with pytest.warns(UserWarning, match="constraints of 'sequential/dense/kernel'"):
-        mw.Trainer(task, plan_for(task)).step(rows(8))
+def constrained():
+    return keras.Sequential(
+        [
+            keras.Input((4,)),
+            layers.Dense(
+                8, kernel_constraint="non_neg", bias_constraint=lambda w: w - keras.ops.mean(w)
+            ),
+            layers.Dense(8, kernel_constraint=keras.constraints.MaxNorm(0.5)),
+            layers.Dense(8, kernel_constraint="unit_norm", trainable=False),
+            layers.Dense(4, kernel_constraint=keras.constraints.UnitNorm(axis=1)),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"data": 2, "tensor": 2, "shard": "weights", "layouts": {".*/kernel": P(None, "tensor")}},
+        {"data": 2, "stages": 2, "shard": "optimizer", "microbatches": 2},
+    ],
+)
+def test_constraints_are_applied_as_by_train_on_batch(pins):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        reference = as_in_a_fresh_process(constrained)
+        trainer = assert_trains_as_keras(task_of(constrained), reference, **pins)
+    assert trainer.variables["sequential/dense/kernel"].min() == 0
+
+
+def float8():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), layers.Dense(4)])
+    model.quantize("float8")
+    return model
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {},
+        {"data": 2, "tensor": 2, "shard": "weights", "layouts": {".*/kernel": P(None, "tensor")}},
+        {"data": 2, "stages": 2},
+    ],
+)
+def test_float8_scales_are_overwritten_as_by_train_on_batch(pins):
+    reference = as_in_a_fresh_process(float8)
+    trainer = assert_trains_as_keras(task_of(float8), reference, (8, 8, 8), **pins)
+    assert trainer.variables["sequential/dense/inputs_scale"] < 0.01
+
+
+def test_float8_scales_stay_out_of_clipping_and_decay():
+    optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(RATE))
+    task = mw.Task(float8, loss, optax.chain(optimizer, optax.add_decayed_weights(-0.01)), rows(8))
+    trainer, reference = mw.Trainer(task, plan_for(task)), as_in_a_fresh_process(float8)
+    reference.compile(keras.optimizers.SGD(RATE, global_clipnorm=0.1, weight_decay=0.1), "mse")
+    for batch in (rows(8, 0), rows(8, 1)):
+        trainer.step(batch)
+        reference.train_on_batch(batch["x"], batch["y"])
+    for variable in reference.variables:
+        close(trainer.variables[variable.path], variable.numpy(), variable.path)
+
+
+def test_a_loss_that_clips_a_weight_in_place_is_warned_about():
+    def clipping(model, batch, training):
+        kernel = model.layers[-1].kernel
+        kernel.assign(jnp.clip(kernel.value, -0.1, 0.1))
+        return loss(model, batch, training)
+
+    def init():
+        normalized = layers.SpectralNormalization(layers.Dense(8))
+        return keras.Sequential([keras.Input((4,)), normalized, layers.Dense(4)])
+
+    with pytest.warns(UserWarning, match=r"the parameter 'sequential/dense_1/kernel'\."):
+        plan_for(task_of(init, clipping))
 
 
 def test_analyze_counts_an_unbuilt_model_with_symbolic_rows():

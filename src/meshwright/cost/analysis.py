@@ -101,6 +101,7 @@ class Subject:
                 return self.call(model, *inputs)
 
         model = trace_init(build, 0, lambda m: run(m, [jnp.zeros(x.shape, x.dtype) for x in data]))
+        trained = model.trainable - select(tuple(self.frozen), model.shapes, "frozen")
 
         def pure(*args: Any) -> list[Any]:
             arrays = {
@@ -109,9 +110,7 @@ class Subject:
             }
             paths = {id(array): path for path, array in arrays.items()}
             inputs = map(self._lowered, args[: len(data)])
-            result, after = model.frame.call(
-                arrays, lambda m: run(m, inputs, paths), True, model.trainable
-            )
+            result, after = model.frame.call(arrays, lambda m: run(m, inputs, paths), True, trained)
             outputs = list(filter(is_array, jax.tree.leaves(result)))
             results.append((_shapes(result), len(outputs)))
             return [*outputs, *(x for path, x in after.items() if path not in model.trainable)]
@@ -121,7 +120,6 @@ class Subject:
         )
         ((shapes, count),) = results
         variables = dict(zip(graph.inputs[len(data) :], model.shapes, strict=True))
-        trained = model.trainable - select(tuple(self.frozen), model.shapes, "frozen")
         return _Traced(
             graph=graph,
             data=graph.inputs[: len(data)],

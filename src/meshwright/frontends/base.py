@@ -13,6 +13,9 @@ from meshwright.errors import Error
 
 Arrays = Mapping[str, Any]
 T = TypeVar("T")
+Constraint = Callable[[jax.Array], jax.Array]
+Review = Callable[[Collection[str], Collection[str]], None]
+"""Given the paths that a training loss wrote and the frozen ones, warns or raises of misuse."""
 
 
 class Frame(Protocol):
@@ -44,8 +47,11 @@ class Parts:
     """The layouts that are written on the model's layers."""
     annotations: Mapping[str, PartitionSpec] = dataclasses.field(default_factory=dict)
     """The framework's own sharding annotations, whose axes may be those of another mesh."""
-    review: Callable[[Collection[str]], None] = lambda written: None
-    """Given the paths that a training loss wrote, warns or raises if the model is misused."""
+    review: Review = lambda written, frozen: None
+    overwritten: frozenset[str] = frozenset()
+    """The parameters whose "gradient" is their next value, as float8's scales are."""
+    constraints: Mapping[str, Constraint] = dataclasses.field(default_factory=dict)
+    """By path, the projection that follows each update of a parameter."""
 
 
 def is_array(leaf: Any) -> bool:

@@ -17,7 +17,8 @@ def take_apart(
 ) -> Parts:
     """Build a model and take it apart. Call this while tracing, so that nothing is allocated.
 
-    `exercise(model)` runs the model once, for a framework that makes its variables only then.
+    `exercise(model)` runs the model once, for a framework that only then makes its variables, or
+    shows which are state.
     `seed` is for a framework that draws from a global generator.
     """
     keras = _adapter("keras")
@@ -27,10 +28,10 @@ def take_apart(
             model = keras.build(init) if keras else init()
         if model is None:
             raise Error("init returned None. Make it return the model, or a pytree of its weights.")
-        adapters = filter(None, map(_adapter, ("keras", "flax.nnx", "equinox")))
+        adapters = filter(None, map(_adapter, ("keras", "flax.nnx", "equinox", "flax.linen")))
         chosen = next((adapter for adapter in adapters if adapter.accepts(model)), pytree)
         parts: Parts
-        if chosen is keras:
+        if chosen in (keras, _adapter("flax.linen")):
             parts = chosen.split(model, exercise)
         elif chosen is _adapter("keras"):  # `init` itself imported Keras, too late to seed it.
             parts = take_apart(init, exercise, seed)

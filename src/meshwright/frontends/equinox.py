@@ -93,7 +93,9 @@ def _state_leaves(state: Any, indices: Mapping[Any, str]) -> list[tuple[str, Any
     ]
 
 
-def _review(indices: list[str], state: Collection[str], written: Collection[str]) -> None:
+def _review(
+    indices: list[str], state: Collection[str], written: Collection[str], frozen: Collection[str]
+) -> None:
     if indices and not state:
         raise Error(
             f"The model keeps state at {listing(indices)}, and init returns no eqx.nn.State.\n"

@@ -159,6 +159,8 @@ def split(model: Any, exercise: Callable[[Any], Any] | None) -> Parts:
         frozenset(trainable),
         {path: spec_in(layout) for path, layout in written.items() if layout is not None},
         review=functools.partial(review, template, variables),
+        overwritten=frozenset(p for p in trainable if variables[p].overwrite_with_gradient),
+        constraints={p: variables[p].constraint for p in trainable if variables[p].constraint},
     )
 
 

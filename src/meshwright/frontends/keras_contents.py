@@ -27,7 +27,9 @@ def variables_in(model: Any) -> list[Any]:
     return list({id(variable): variable for variable in found}.values())
 
 
-def review(model: Any, variables: Mapping[str, Any], written: Collection[str]) -> None:
+def review(
+    model: Any, variables: Mapping[str, Any], written: Collection[str], frozen: Collection[str]
+) -> None:
     """Warn where a loss that wrote these paths trains otherwise than Keras's own loop."""
     changed = {id(variables[path]) for path in written}
     modal = [layer for layer in layers_in(model) if layer.trainable and _has_training_mode(layer)]
@@ -36,12 +38,6 @@ def review(model: Any, variables: Mapping[str, Any], written: Collection[str]) -
             f"The loss never runs {listing([layer.name for layer in modal])} in training mode, so "
             "dropout is off and batch statistics stay as they are. Give the loss a parameter "
             "`training`, and call model(x, training=training).",
-            stacklevel=2,
-        )
-    if constrained := [p for p, v in variables.items() if v.trainable and v.constraint]:
-        warnings.warn(
-            f"The constraints of {listing(constrained)} are not applied: only a Keras optimizer "
-            "does that. Add the projection to the Optax optimizer.",
             stacklevel=2,
         )
 

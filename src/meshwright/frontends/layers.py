@@ -17,6 +17,13 @@ def layers_of(model: Any) -> dict[str, Any]:
     return next((found for finder in finders if (found := dict(finder(model)))), {})
 
 
+def normalizers_of(model: Any) -> list[str]:
+    """The paths of the layers that normalise a weight in its own place, anew in every call."""
+    names = {"flax.nnx": ["SpectralNorm", "WeightNorm"], "keras.layers": ["SpectralNormalization"]}
+    kinds = tuple(getattr(sys.modules[m], n) for m in names if m in sys.modules for n in names[m])
+    return [path for path, layer in layers_of(model).items() if isinstance(layer, kinds)]
+
+
 def _nnx(model: Any) -> Found:
     nnx = sys.modules["flax.nnx"]
     for keys, node in nnx.iter_graph(model):

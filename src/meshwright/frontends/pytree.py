@@ -1,4 +1,4 @@
-"""Plain pytrees: the floating-point leaves are trained, and a call changes nothing."""
+"""Plain pytrees: the floating-point leaves are trained, and there is no state."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -24,7 +24,11 @@ class PytreeFrame:
     def call(
         self, arrays: Arrays, fn: Callable[[Any], T], training: bool, trained: Collection[str]
     ) -> tuple[T, Arrays]:
-        return fn(self.build(arrays)), {}
+        result = fn(model := self.build(arrays))
+        # A loss can assign to an entry of a dictionary, which no more lasts than under `jax.grad`.
+        leaves = {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(model)}
+        replaced = {p: leaves[p] for p, old in arrays.items() if leaves.get(p, old) is not old}
+        return result, {p: x for p, x in replaced.items() if is_array(x) and is_inexact(arrays[p])}
 
     def tree(self, trained: Arrays) -> Any:
         return self.structure.unflatten([trained.get(path) for path in self.paths])

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.errors import Error, listing
-from meshwright.frontends.base import Frame, Parts, is_array
+from meshwright.frontends.base import Constraint, Frame, Parts, Review, is_array
 from meshwright.frontends.detect import take_apart
 from meshwright.frontends.layers import layers_of
 from meshwright.graph.axes import axes
@@ -35,8 +35,11 @@ class Blueprint:
     """The layouts that are written on the model's layers."""
     graph: Graph
     """Computes the variables, in the order of `shapes`, from nothing."""
-    review: Callable[[Collection[str]], None]
-    """Given the paths that a training loss wrote, warns or raises if the model is misused."""
+    review: Review
+    overwritten: frozenset[str]
+    """The parameters whose "gradient" is their next value, as float8's scales are."""
+    constraints: Mapping[str, Constraint]
+    """By path, the projection that follows each update of a parameter."""
 
     def create(self, layouts: Mapping[str, NamedSharding]) -> dict[str, jax.Array]:
         """Make the variables at these paths, each in its layout."""
@@ -82,7 +85,16 @@ def trace_init(
     graph = dataclasses.replace(graph, outputs=tuple(values.values()))
     shapes = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in values.items()}
     layouts = {**_usable(parts.annotations, mesh_axes), **parts.layouts}
-    return Blueprint(parts.frame, shapes, parts.trainable, layouts, graph, parts.review)
+    return Blueprint(
+        parts.frame,
+        shapes,
+        parts.trainable,
+        layouts,
+        graph,
+        parts.review,
+        parts.overwritten,
+        parts.constraints,
+    )
 
 
 def _usable(annotations: Mapping[str, P], mesh_axes: Collection[str] | None) -> dict[str, P]:
