@@ -15,8 +15,10 @@ from meshwright.graph.axes import axes
 from meshwright.graph.interpreter import Interpreter, apply
 from meshwright.graph.ir import Graph, Op
 from meshwright.graph.trace import bind
-from meshwright.planner.storage import DATA
+from meshwright.planner.storage import DATA, TENSOR
 from meshwright.runtime.exchanges import EXCHANGES, TensorAxis
+from meshwright.runtime.reduction import rows_spec
+from meshwright.runtime.totals import lengthened, wide
 from meshwright.runtime.windows import Window
 
 # The operations that meet weights, where XLA might otherwise follow a weight's layout.
@@ -49,7 +51,7 @@ class Lowering:
         if op.name in EXCHANGES:
             return TensorAxis(self.mesh, self.by_replica, self._apply).run(op, args)
         if self.window is None:
-            return apply(op, args)
+            return self._apply(op, args)
         if self.window.draws(op):
             return [self.window.draw(op, args[0])]
         args = self.window.without_filler(op, args)
@@ -66,11 +68,20 @@ class Lowering:
     def _apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if _has_leading_axes(op) and self.mesh.devices.flat[0].platform == "cpu":
             return [_flat_product(op, *args)]
+        if op.name == "conv_general_dilated" and self._may_be_partly_replicated(op):
+            return [_manual_convolution(op, self.mesh, *args)]
         if op.name == "cumsum":
             # In JAX 0.10.2, XLA merges the gradient of a slice into that of a short cumulative sum
             # wrongly, for some row counts. The barrier keeps them apart.
             return list(lax.optimization_barrier(apply(op, args)))
         return apply(op, args)
+
+    def _may_be_partly_replicated(self, op: Op) -> bool:
+        """Whether XLA might split a convolution over some devices, and repeat it on the others."""
+        if self.by_replica or self.mesh.shape[DATA] == 1:
+            return False
+        groups = op.params["feature_group_count"] * op.params["batch_group_count"]
+        return bool(self.mesh.shape[TENSOR] > 1 or groups > 1)
 
     def _whole(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return list(lax.with_sharding_constraint(list(arrays), NamedSharding(self.mesh, P())))
@@ -95,6 +106,39 @@ def runs_by_replica(graph: Graph) -> bool:
         not op.effect and (op.bodies or axes(op)) and op.name != "sharding_constraint"
         for op in graph.walk()
     )
+
+
+def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A convolution that each replica runs on its own images, under `shard_map`.
+
+    In JAX 0.10.2, XLA's partitioner adds up the terms of a grouped or spatially split convolution
+    over every device, even those that hold copies. That multiplies a result or a kernel's gradient
+    by the size of the other mesh axis. Left with one axis, it has no copies to count.
+    """
+    numbers = op.params["dimension_numbers"]
+    rows, made = numbers.lhs_spec[0], numbers.out_spec[0]
+    grouped = op.params["batch_group_count"] > 1  # Its images belong to groups, so they stay whole.
+
+    def convolve(*parts: jax.Array) -> jax.Array:
+        (result,) = apply(op, [x.astype(v.dtype) for x, v in zip(parts, op.inputs, strict=True)])
+        return jnp.asarray(result)
+
+    # What is whole gets its gradient by a sum, and XLA's CPU backend aborts on one in bfloat16.
+    kernel = kernel.astype(wide(kernel.dtype))
+    if grouped:
+        images = images.astype(wide(images.dtype))
+    else:
+        count = images.shape[rows]
+        images = lengthened(images, rows, count + -count % mesh.shape[DATA])
+    result = jax.shard_map(
+        convolve,
+        mesh=mesh,
+        in_specs=(rows_spec(None if grouped else rows), P()),
+        out_specs=rows_spec(None if grouped else made),
+        axis_names=frozenset([DATA] if mesh.shape[TENSOR] > 1 else mesh.axis_names),
+        check_vma=False,
+    )(images, kernel)
+    return lax.slice_in_dim(result, 0, op.outputs[0].shape[made], axis=made)
 
 
 def _has_leading_axes(op: Op) -> bool:
