@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 from oracle import assert_matches, close, plan_for
 from toys import linear_task, points, predict
 
@@ -230,3 +231,31 @@ def test_a_sort_is_right_where_rows_interact_and_the_replicas_do_not_divide_them
         return jnp.sqrt(jnp.sort(predict(p, b) ** 2)[:, 1].mean())
 
     assert_matches(linear_task(loss), [points(5)], data=2, microbatches=3, loop_microbatches=3)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_constants_reach_a_custom_derivative_as_arrays(scanned):
+    def solve(p, x, times):
+        return odeint(lambda y, t, w: jnp.tanh(y @ w @ w.T), x, times, p["w"], rtol=1e-6)[-1]
+
+    def loss(p, b):
+        times = jnp.array([0.0, 1.0])
+
+        def layer(x, _=None):
+            return jax.vmap(lambda row: solve(p, row, times))(x), None
+
+        y, _ = jax.lax.scan(layer, b["x"], length=1) if scanned else layer(b["x"])
+        return jnp.square(y).mean()
+
+    assert_matches(linear_task(loss), [points(8)], data=2)
+
+
+def test_a_rule_that_needs_a_constants_value_may_also_index_it_by_a_tracer():
+    table = jnp.array([1.0, 2.0, 3.0])
+    weigh = jax.custom_vjp(lambda x, table: x)
+    weigh.defvjp(
+        lambda x, table: (x, (table, x.argmax(-1, keepdims=True))),
+        lambda saved, g: (g * saved[0][saved[1]] / np.asarray(saved[0]).sum(), None),
+    )
+    task = linear_task(lambda p, b: weigh(predict(p, b), table).mean())
+    assert_matches(task, [points(8)], data=2)

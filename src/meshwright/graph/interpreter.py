@@ -11,7 +11,7 @@ from jax import lax
 
 from meshwright.frontends.base import is_inexact
 from meshwright.graph.ir import Graph, Op, Value, unique
-from meshwright.graph.trace import bind
+from meshwright.graph.trace import CUSTOM_CALLS, bind
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
 Env = dict[Value, Any]
@@ -22,6 +22,9 @@ _LARGE = 256
 
 def apply(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     """Run one operation that has no bodies, as it was traced."""
+    if op.name in CUSTOM_CALLS:  # Its rule is Python that may index a constant by a tracer.
+        with jax.ensure_compile_time_eval():
+            args = [arg if isinstance(arg, jax.Array) else jnp.asarray(arg) for arg in args]
     return bind(op.primitive, op.params, args)
 
 

@@ -15,7 +15,7 @@ Values = tuple[Value, ...]
 Scopes = tuple[Scope, ...]
 
 _CALLS = {"jit", "pjit", "call", "closed_call", "core_call", "eval_jaxpr", "composite"}
-_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
+CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 
 
 def trace(fn: Flat, inputs: Sequence[Any], *, differentiable: bool = False) -> Graph:
@@ -84,7 +84,7 @@ class _Flattener:
         self._differentiable = differentiable
         self._calls: list[Any] = []
         # JAX shares the jaxpr of a function that is called many times, so trace its rule once.
-        self._derivatives: dict[int, tuple[Any, Any] | None] = {}
+        self._derivatives: dict[tuple[int, tuple[int, ...]], tuple[Any, Any] | None] = {}
 
     def graph(self, jaxpr: Any) -> Graph:
         inputs = tuple(Value.like(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars)
@@ -112,13 +112,13 @@ class _Flattener:
         if name in ("remat2", "checkpoint") and not params["differentiated"]:
             scope = Scope(params["policy"], bool(params["prevent_cse"]))
             return self._inline(params["jaxpr"], inputs, (*scopes, scope), ops)
-        if name in _CALLS or (name in _CUSTOM and not self._keeps_derivative(eqn)):
+        if name in _CALLS or (name in CUSTOM_CALLS and not self._keeps_derivative(eqn)):
             inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             return self._inline(inner, inputs, scopes, ops)
         outputs = tuple(Value.like(var.aval) for var in eqn.outvars)
         origin = (eqn.source_info, _effect(eqn), tuple(self._calls))
         op = Op(name, inputs, outputs, params, eqn.primitive, (), scopes, *origin)
-        if name in _CUSTOM:
+        if name in CUSTOM_CALLS:
             op = self._custom(op, eqn)
         elif name in _NESTED:
             op = _NESTED[name](op, self.graph)
@@ -131,16 +131,18 @@ class _Flattener:
         )
 
     def _custom(self, op: Op, eqn: Any) -> Op:
-        closed_over = op.params.get("num_consts", 0)
-        wrt = tuple(i for i, x in enumerate(op.inputs) if i >= closed_over and is_inexact(x))
-        if id(eqn) not in self._derivatives:
+        # A rule has no derivative for what it closes over. Under `vmap`, JAX passes such constants
+        # without counting them in `num_consts`.
+        explicit = list(enumerate(op.inputs))[op.params.get("num_consts", 0) :]
+        wrt = tuple(i for i, x in explicit if is_inexact(x) and not x.constant)
+        if (key := (id(eqn), wrt)) not in self._derivatives:
             try:
                 rule = _vjp_jaxprs(lambda *x: bind(op.primitive, op.params, x), op.inputs, wrt)
             except Exception:
                 # The rule may never be needed. If it is, JAX raises the same error again then.
                 rule = None
-            self._derivatives[id(eqn)] = rule
-        if (rule := self._derivatives[id(eqn)]) is None:
+            self._derivatives[key] = rule
+        if (rule := self._derivatives[key]) is None:
             return op
         bodies = tuple(map(flatten, (op.params["call_jaxpr"], *rule)))
         params = {"wrt": wrt, "vjp": op.name == "custom_vjp_call"}
