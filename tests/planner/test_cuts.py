@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import plan_for
+from oracle import assert_matches, plan_for
+from toys import points
 
 import meshwright as mw
 from meshwright.planner.balance import balance
@@ -101,3 +102,87 @@ def test_a_stack_that_is_scanned_twice_is_cut_evenly():
 
     task = mw.Task(lambda: {"blocks": jnp.ones((8, 4, 4))}, loss, optax.sgd(1), mw.Spec((8, 4)))
     assert plan_for(task, stages=4, chunks=1).cuts == ("blocks[2]", "blocks[4]", "blocks[6]")
+
+
+def test_layers_of_two_lists_that_are_used_in_turn():
+    class Net(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs) for _ in range(8)])
+            self.norms = nnx.List([nnx.BatchNorm(4, rngs=rngs) for _ in range(8)])
+
+    def loss(model, batch):
+        x = batch["x"]
+        for layer, norm in zip(model.layers, model.norms, strict=True):
+            x = x + 0.1 * jnp.tanh(norm(layer(x)))
+        return jnp.square(x).mean()
+
+    task = mw.Task(Net, loss, optax.sgd(0.1), points(8))
+    trainer = assert_matches(task, [points(8)], stages=4)
+    assert trainer.plan.cuts == ("layers/2", "layers/4", "layers/6")
+
+
+def scan(x, *stacks, reverse=False):
+    def layer(x, ws):
+        return jnp.tanh(x @ sum(ws)), None
+
+    return jax.lax.scan(layer, x, stacks, reverse=reverse)[0]
+
+
+# Ways to use the matrices `w` and `v`, and the stacks `s` and `t`.
+USES = [
+    lambda x, w, v, s, t: jnp.tanh(x @ w),
+    lambda x, w, v, s, t: jnp.tanh(x @ w),
+    lambda x, w, v, s, t: x @ (w + v),
+    lambda x, w, v, s, t: (x @ w) * (x @ v),
+    lambda x, w, v, s, t: x @ s[1],
+    lambda x, w, v, s, t: x * jnp.square(w).mean() + jnp.square(s).mean(),
+    lambda x, w, v, s, t: scan(x, s),
+    lambda x, w, v, s, t: scan(x, s, reverse=True),
+    lambda x, w, v, s, t: scan(x, s, t),
+    lambda x, w, v, s, t: scan(x, s) + scan(-x, t),
+    lambda x, w, v, s, t: scan(x, s * w),
+]
+MATRICES = ["a/0/w", "a/1/w", "a/1/v", "b/0/w", "b/1/w", "b", "c[1]", "d/", "stacks/w"]
+STACKS = ["stacks/s", "stacks/t", "a/s"]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_planner_takes_its_own_cuts_for_any_model(seed):
+    rng = np.random.default_rng(seed)
+    steps = [
+        (USES[rng.integers(len(USES))], [*rng.choice(MATRICES, 2), *rng.choice(STACKS, 2)])
+        for _ in range(5)
+    ]
+
+    def init():
+        return {
+            path: jnp.ones((3, 4, 4) if path in STACKS else (4, 4)) for path in MATRICES + STACKS
+        }
+
+    def loss(p, x):
+        for use, paths in steps:
+            x = use(x, *(p[path] for path in paths))
+        return x.mean()
+
+    task = mw.Task(init, loss, optax.sgd(1), mw.Spec((8, 4)))
+    pins = {"data": 1, "tensor": 1, "chunks": 1, "microbatches": 1, "remat": "none"}
+    with pytest.raises(mw.Error, match=r"can be cut into at most [1-9]"):  # noqa: PT012
+        for stages in itertools.count(1):
+            plan = mw.plan(task, mw.Cluster("h100", stages), stages=stages, **pins)
+            assert len(set(plan.cuts)) == stages - 1
+
+
+def test_a_stack_whose_statistics_two_scans_update_in_turn_is_never_cut_apart():
+    def init():
+        norms = nnx.vmap(lambda _: nnx.BatchNorm(4, rngs=nnx.Rngs(0)))(jnp.arange(8))
+        return nnx.List([norms, nnx.Linear(4, 1, use_bias=False, rngs=nnx.Rngs(0))])
+
+    def loss(model, x):
+        encode = nnx.scan(lambda x, norm: norm(x), out_axes=nnx.Carry)
+        return model[1](encode(encode(x, model[0]), model[0])).mean()
+
+    task = mw.Task(init, loss, optax.sgd(1), mw.Spec((1024, 4)))
+    assert plan_for(task, stages=2).cuts == ("1",)
+    with pytest.raises(mw.Error, match="at most 2 pieces"):
+        plan_for(task, stages=3)

@@ -76,7 +76,7 @@ class Backbone:
     @functools.cached_property
     def live(self) -> list[int]:
         """The bytes of the backbone's values that are live before each operation."""
-        born = {value: i for i, op in enumerate(self.ops) for value in op.outputs}
+        born = self._index
         last = {value: i for i, op in enumerate(self.ops) for value in op.inputs if value in born}
         changes = [0] * (len(self.ops) + 1)
         for value, end in last.items():
@@ -90,7 +90,9 @@ class Backbone:
         readers = [i for i, paths in enumerate(self.first_reads) if paths]
         root = len(common_prefix(path for paths in self.first_reads for path in paths))
         found = []
+        entered: set[str] = set()
         for before, index in itertools.pairwise(readers):
+            entered.update(name for read in self.first_reads[before] for name in prefixes(read))
             path = self.first_reads[index][0].split("/")
             shared = common_prefix([self.first_reads[before][-1], "/".join(path)])
             inside = (
@@ -98,9 +100,24 @@ class Backbone:
                 or (len(shared) == len(path) - 1 > root and not path[-1][-1:].isdigit())
                 or self._adds_bias(index, "/".join(path))
             )
+            # A name stands for the first reader of anything under it, so it must be a new one.
+            names = [name for name in prefixes("/".join(path)) if name not in entered]
             at = self.cut_before(index)
-            found.append(Boundary(at, "/".join(path[: len(shared) + 1]), self.live[at], inside))
+            found += [Boundary(at, name, self.live[at], inside) for name in names[:1]]
         return found
+
+    def uses(self, state: Value, updated: Value) -> tuple[int, int] | None:
+        """For state that is updated from activations, the stretch that must stay in one piece."""
+        if updated not in self._index:
+            return None
+        copies = self.graph.reached([state]) - self._index.keys()
+        found = [i for i, op in enumerate(self.ops) if not copies.isdisjoint(op.inputs)]
+        found.append(self._index[updated])
+        return min(found), max(found)
+
+    @functools.cached_property
+    def _index(self) -> dict[Value, int]:
+        return {value: i for i, op in enumerate(self.ops) for value in op.outputs}
 
     def cut_before(self, index: int) -> int:
         """Move a cut back to where the least data is live, but not past a parameter's reader."""
@@ -162,6 +179,11 @@ class Backbone:
 def is_under(path: str, prefix: str) -> bool:
     """Whether `path` is `prefix`, or lies below it."""
     return path == prefix or path.startswith(f"{prefix}/")
+
+
+def prefixes(path: str) -> list[str]:
+    """The paths above `path` from the top, and then itself."""
+    return list(itertools.accumulate(path.split("/"), "{}/{}".format))
 
 
 def common_prefix(paths: Iterable[str]) -> list[str]:

@@ -4,12 +4,12 @@ import bisect
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from meshwright.errors import Error, listing, nearest
 from meshwright.graph.extract import narrow_scan
 from meshwright.graph.ir import Graph, Op, Value, unique
-from meshwright.graph.layers import Backbone, is_under, rematerialize
+from meshwright.graph.layers import Backbone, prefixes, rematerialize
 from meshwright.graph.loss import LossGraph
 from meshwright.graph.slicing import Spans, in_parts
 from meshwright.graph.stacks import Stack, find_stacks
@@ -91,6 +91,37 @@ class Partition:
         self, loss: LossGraph, graph: Graph, remat: str = "none", *, check: bool = False
     ) -> list[Piece]:
         """Cut `loss.graph`, or a graph that takes its inputs first and gives its state last."""
+        backbone = self._backbone(loss, graph)
+        if remat != "none":
+            backbone = dataclasses.replace(backbone, graph=rematerialize(backbone, remat))
+        parts = dict(zip(backbone.graph.inputs, self.parts, strict=False))
+        state = self._state(loss, backbone.graph)
+        return _Cutter(backbone, parts, self._starts(backbone, check), state).pieces()
+
+    def misplaced(self) -> set[str]:
+        """The cuts that leave a piece without parameters, or fall between two uses of state."""
+        backbone = self._backbone(self.example, self.example.graph)
+        old = dict(zip(self.parts, backbone.graph.inputs, strict=False))
+        state = self._state(self.example, backbone.graph)
+        uses = [span for part, new in state.items() if (span := backbone.uses(old[part], new))]
+        last = next((i for i, names in enumerate(backbone.first_reads) if names), 0)
+        found = set()
+        for cut, reader in zip(self.cuts, self._readers(backbone), strict=True):
+            if reader is None or reader <= last:
+                found.add(cut)
+                continue
+            last, start = reader, backbone.cut_before(reader)
+            if any(first < start <= final for first, final in uses):
+                found.add(cut)
+        return found
+
+    def _state(self, loss: LossGraph, graph: Graph) -> dict[Part, Value]:
+        """The new value of each part that changes, in a graph that has the stacks in parts."""
+        changed = [part for p in loss.changed for part in parts_of(p, self.spans.get(p))]
+        return dict(zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True))
+
+    def _backbone(self, loss: LossGraph, graph: Graph) -> Backbone:
+        """The backbone in the order in which it is cut, with the stacks in parts."""
         count = len(graph.outputs) - len(loss.changed)
         graph = in_parts(
             peel_state(loss, graph),
@@ -100,12 +131,7 @@ class Partition:
         parts = dict(zip(graph.inputs, self.parts, strict=False))
         names = {v: _name(part) for v, part in parts.items() if part.path in loss.parameters}
         leaves = graph.inputs[len(parts) + 1 : len(parts) + 1 + len(loss.leaves)]
-        backbone = Backbone(graph, names, leaves).in_depth_order()
-        if remat != "none":
-            backbone = dataclasses.replace(backbone, graph=rematerialize(backbone, remat))
-        changed = [part for p in loss.changed for part in parts_of(p, self.spans.get(p))]
-        state = dict(zip(changed, graph.outputs[count:], strict=True))
-        return _Cutter(backbone, parts, self._starts(backbone, check), state).pieces()
+        return Backbone(graph, names, leaves).in_depth_order()
 
     @functools.cached_property
     def _stacks(self) -> list[Stack]:
@@ -114,6 +140,15 @@ class Partition:
     @functools.cached_property
     def _first_stack(self) -> dict[str, Stack]:
         return {path: stack for stack in reversed(self._stacks) for path in stack.axes}
+
+    @functools.cached_property
+    def _under(self) -> dict[str, set[str]]:
+        """The parameters at or below each path."""
+        found: dict[str, set[str]] = {}
+        for path in self.example.parameters:
+            for prefix in prefixes(path):
+                found.setdefault(prefix, set()).add(path)
+        return found
 
     def _part_after(self, path: str, steps: int) -> Part:
         """The part of a variable that its scan reads next after some steps."""
@@ -124,14 +159,12 @@ class Partition:
 
     def _resolve(self, cut: str) -> tuple[set[str], int]:
         """The parameters under a cut's path, and the layer that it names in their stack."""
-        parameters = self.example.parameters
-        match = re.fullmatch(r"(.*)\[(\d+)\]", cut)
-        prefix, layer = (match[1], int(match[2])) if match else (cut.rstrip("/"), 0)
-        paths = {path for path in parameters if is_under(path, prefix)}
+        match = None if cut in self._under else re.fullmatch(r"(.*)\[(\d+)\]", cut)
+        prefix, layer = (match[1], int(match[2])) if match else (cut, 0)
+        paths = self._under.get(prefix) or self._under.get(prefix.rstrip("/"), set())
         stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.axes)]
         if not paths:
-            known = {p.rsplit("/", i)[0] for p in parameters for i in range(p.count("/") + 1)}
-            known |= {f"{stack.name}[{stack.length // 2}]" for stack in self._stacks}
+            known = {*self._under, *(f"{s.name}[{s.length // 2}]" for s in self._stacks)}
             raise Error(
                 f"The cut '{cut}' names no parameter. The nearest are "
                 f"{nearest(cut, sorted(known))}."
@@ -146,17 +179,21 @@ class Partition:
             )
         return paths, layer
 
-    def _starts(self, backbone: Backbone, check: bool) -> list[int]:
-        """The index on the backbone at which each later piece starts."""
+    def _readers(self, backbone: Backbone) -> Iterator[int | None]:
+        """For each cut, the index on the backbone of the first operation to read what it names."""
         first = {name: i for i, names in enumerate(backbone.first_reads) for name in names}
-        starts: list[int | None] = []
         for cut in self.cuts:
             paths, layer = self._resolve(cut)
             names = (_name(self._part_after(path, layer)) for path in paths)
-            readers = [first[name] for name in names if name in first]
-            starts.append(backbone.cut_before(min(readers)) if readers else None)
+            yield min((first[name] for name in names if name in first), default=None)
+
+    def _starts(self, backbone: Backbone, check: bool) -> list[int]:
+        """The index on the backbone at which each later piece starts."""
+        starts: list[int | None] = []
+        for cut, reader in zip(self.cuts, self._readers(backbone), strict=True):
+            starts.append(None if reader is None else backbone.cut_before(reader))
             if check:
-                self._check(cut, starts, min(readers, default=0) <= min(first.values(), default=0))
+                self._check(cut, starts, not any(backbone.first_reads[:reader]))
         # In another mode the loss may skip a piece's variables, which leaves that piece empty.
         ends = [len(backbone.ops)]
         for start in reversed(starts):

@@ -138,7 +138,7 @@ def spaces(
     specs = (*load.pinned.values(), *task.blueprint.layouts.values())
     asked = any(uses(spec, TENSOR) for spec in specs)
     usual = range(1 + asked, widest + 1), len(load.chain.layers)
-    every = range(1, devices + 1), len(load.chain.segments)
+    every = range(1, devices + 1), len(load.chain.places)
     free = "microbatches" not in pins and pins.get("stages", 1) == 1 and not any_count
     for tensors, pieces in (usual, every):
         space = Space(

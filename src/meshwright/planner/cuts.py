@@ -13,7 +13,7 @@ from meshwright.errors import Error
 from meshwright.graph.ir import Op, Value
 from meshwright.graph.layers import Backbone
 from meshwright.graph.loss import LossGraph
-from meshwright.graph.pieces import peel_state
+from meshwright.graph.pieces import Partition, peel_state
 from meshwright.graph.stacks import find_stacks
 from meshwright.planner.balance import balance
 
@@ -46,18 +46,21 @@ class Chain:
     """The segments that compute a value: one, or those among which a scan's steps are divided."""
     read: Mapping[str, Sequence[range]]
     """The same for the operations that need a variable, in order."""
+    places: Sequence[int]
+    """The segments at which a piece can start."""
 
     @functools.cached_property
     def layers(self) -> list[int]:
-        """The segments at which a layer starts."""
-        return [i for i, segment in enumerate(self.segments) if not segment.inside]
+        """The places at which a layer starts."""
+        return [i for i in self.places if not self.segments[i].inside]
 
 
 @functools.lru_cache(maxsize=8)
 def chain_of(loss: LossGraph) -> Chain:
     """Find the places to cut, and what lies between them."""
     backbone = loss.backbone(peel_state(loss, loss.graph)).in_depth_order()
-    together = _state_spans(loss, backbone)
+    state = zip(loss.changed, loss.state, strict=True)
+    together = {p: span for p, new in state if (span := backbone.uses(loss.variables[p], new))}
     places = {
         boundary.index: boundary
         for boundary in backbone.boundaries
@@ -89,7 +92,11 @@ def chain_of(loss: LossGraph) -> Chain:
             live = max(carried, backbone.live[index])
             names = (f"{stack.name}[{layer}]" for layer in range(1, layers))
             found += [Segment(name, live, False, work / layers) for name in names]
-    return Chain(tuple(found), *_locate(loss, backbone, spans))
+    # Cutting a stack moves the readers of its layers, as when it is also read whole, or two scans
+    # run side by side. So the partition itself says which of the cuts it would take.
+    misplaced = Partition(loss, [each.name for each in found[1:]]).misplaced() if scanned else ()
+    starts = [i for i, segment in enumerate(found) if not i or segment.name not in misplaced]
+    return Chain(tuple(found), *_locate(loss, backbone, spans), starts)
 
 
 def _locate(
@@ -112,14 +119,14 @@ def choose_cuts(chain: Chain, pieces: int) -> list[int]:
 
     The cuts fall between layers if there are enough of them.
     """
-    count = len(chain.segments)
+    count = len(chain.places)
     if pieces > count:
         raise Error(
             f"The model can be cut into at most {count} piece{'s' * (count > 1)}, and "
             f"stages times chunks is {pieces}.\nUse fewer stages or chunks, and give the other "
             "devices to data or tensor. Stacked layers count singly only if one scan takes them."
         )
-    starts = chain.layers if pieces <= len(chain.layers) else list(range(count))
+    starts = chain.layers if pieces <= len(chain.layers) else chain.places
     work = np.add.reduceat([segment.work for segment in chain.segments], starts).tolist()
     live = [chain.segments[i].live for i in starts]
     # Every cut sends something, so only what it sends beyond a narrow one counts against it.
@@ -131,15 +138,3 @@ def choose_cuts(chain: Chain, pieces: int) -> list[int]:
 def _work(op: Op) -> float:
     products = matmul_flops(op)
     return products + _OTHER_FLOP * (flops(op) - products)
-
-
-def _state_spans(loss: LossGraph, backbone: Backbone) -> dict[str, tuple[int, int]]:
-    """For state that is updated from activations, the stretch of backbone that must stay whole."""
-    index = {value: i for i, op in enumerate(backbone.ops) for value in op.outputs}
-    spans = {}
-    for path, new in zip(loss.changed, loss.state, strict=True):
-        if new in index:
-            copies = backbone.graph.reached([loss.variables[path]]) - index.keys()
-            readers = [i for i, op in enumerate(backbone.ops) if not copies.isdisjoint(op.inputs)]
-            spans[path] = (min([index[new], *readers]), max([index[new], *readers]))
-    return spans
