@@ -82,7 +82,16 @@ def trace_loss(
             "value that it shows. Return that value in aux.",
             stacklevel=1,
         )
-    return LossGraph(graph, paths, model.trainable, trained, tuple(changed), batch, aux_trees[0])
+    return LossGraph(
+        graph,
+        paths,
+        model.trainable,
+        trained,
+        tuple(changed),
+        batch,
+        aux_trees[0],
+        model.overwritten,
+    )
 
 
 def _assigned(model: Blueprint, before: Arrays, after: Arrays) -> list[str]:

@@ -23,6 +23,8 @@ class LossGraph:
     batch: BatchShape
     aux_tree: Any
     """Turns the list of `aux` arrays back into what the loss returned."""
+    overwritten: frozenset[str] = frozenset()
+    """The parameters whose "gradient" is their next value, as float8's scales are."""
 
     @functools.cached_property
     def variables(self) -> dict[str, Value]:
