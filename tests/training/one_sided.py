@@ -65,7 +65,7 @@ def main(folder):
 
     other = folder.with_name("other")
     told = outcome(lambda: trainer.fit(unreadable(), 9, other, progress=False))
-    seen["data"] = " ".join([told, *(path.name for path in other.iterdir())])
+    seen["data"] = " ".join([told, *(path.name for path in other.glob("0*"))])
     print(json.dumps(seen))
 
 

@@ -101,6 +101,31 @@ def test_a_fault_on_one_process_is_an_error_on_all(tmp_path):
         assert message in first[fault]
 
 
+@pytest.mark.parametrize(
+    "pins", [{"data": 2, "shard": "weights"}, {"stages": 2, "cuts": ["blocks[1]"]}]
+)
+def test_processes_that_differ_save_their_last_common_step(straight, tmp_path, pins):
+    script = Path(__file__).with_name("differing.py")
+    done = commands.run("launch", "-n", 2, script, tmp_path, json.dumps(pins))
+    assert done.returncode == 0, done.stderr
+    expected = {
+        "init": "disagree on the starting value of 'tied'",
+        "rate": "disagree on the constants in the optimizer",
+        "step": "disagree on the batch's 'x'.*make_array_from_process_local_data",
+        "evaluation": "data of process 0 ended while process 1 had more",
+        "later": r"disagree on the batch's 'x'.*process_local_data. Saved \[2\] of 2",
+        "longer": r"data of process 0 ended.*Saved \[3\] of 3",
+        "nan": r"loss is nan.*Saved \[2\] of 2",
+        "callback": r"KeyError: 'mine'.*Saved \[2\] of 2",
+    }
+    first, second = records(done.stdout.splitlines())
+    for seen in (first, second):
+        close(seen["joined"], straight(4))
+        assert seen["exchanges a step"] == 1
+        for fault, message in expected.items():
+            assert re.search(message, seen[fault], re.DOTALL), seen[fault]
+
+
 def test_the_cluster_example_resumes(tmp_path):
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "cluster" / "train.py")
     for steps in (2, 3):

@@ -5,6 +5,7 @@ import sys
 import threading
 
 import grain
+import numpy as np
 import pytest
 from oracle import close
 from training import resumable
@@ -67,7 +68,7 @@ def test_a_run_that_crashes_twice_reads_each_batch_once(new_trainer, straight, t
         options = {"save_every": 2, "prefetch": 3, "on_step": at(step, crash)}
         with pytest.raises(CrashError):
             fit(new_trainer(), DATA[kind](), None, tmp_path, **options)
-    close(fit(new_trainer(), DATA[kind](), None, tmp_path), straight(COUNT)[4:])
+    close(fit(new_trainer(), DATA[kind](), None, tmp_path), straight(COUNT)[5:])
     finished = new_trainer()
     assert (fit(finished, DATA[kind](), None, tmp_path), finished.steps) == ([], COUNT)
 
@@ -90,6 +91,46 @@ def test_bad_data_lose_no_step(new_trainer, straight, tmp_path, fault):
     with pytest.raises(BAD[fault][1]):
         fit(new_trainer(), batches(), None, tmp_path)
     close(fit(new_trainer(), DATA["list"](), None, tmp_path), straight(COUNT)[3:])
+
+
+def fails_at_3(error):
+    def log(record):
+        if record["step"] == 3:
+            raise error
+
+    return log
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "saved"),
+    [
+        ({"on_step": at(3, crash)}, CrashError, 3),
+        ({"on_step": at(3, sys.exit)}, SystemExit, 3),
+        (
+            {"on_step": lambda step, _: fails_at_3(KeyboardInterrupt)({"step": step})},
+            KeyboardInterrupt,
+            3,
+        ),
+        ({"log": fails_at_3(OSError("The disk is full."))}, OSError, 4),
+        ({"eval_batches": [{"x": np.ones((2, 9))}], "eval_every": 3}, ValueError, 3),
+        ({"eval_batches": [{"x": "text"}]}, TypeError, COUNT),
+    ],
+)
+def test_whatever_the_exception_the_last_step_is_saved(
+    new_trainer, tmp_path, options, error, saved
+):
+    trainer = new_trainer()
+    with pytest.raises(error):
+        fit(trainer, DATA["list"](), None, tmp_path, **options)
+    assert trainer.steps == saved
+    assert [path.name for path in tmp_path.iterdir()] == [f"000001-step-{saved}"]
+
+
+def test_what_was_read_ahead_is_there_for_the_next_fit(new_trainer, straight):
+    trainer, data = new_trainer(), DATA["generator"]()
+    with pytest.raises(CrashError):
+        fit(trainer, data, on_step=at(2, crash))
+    close(fit(trainer, data), straight(COUNT)[2:])
 
 
 def test_grain_goes_to_its_place_without_reading_up_to_it(new_trainer, tmp_path):

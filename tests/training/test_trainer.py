@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from oracle import by_path, close, plain_loop, plan_for
 from toys import (
     Language,
@@ -157,6 +158,47 @@ def test_fit_shows_progress_and_evaluates(capsys):
     assert not shown.out
     for text in ("step 3/3", f"loss {history[-1]['loss']:.4f}", "lr 0.1", "tokens/s", "left"):
         assert text in shown.err
+
+
+@pytest.mark.parametrize(("on_step", "lead"), [(None, [2, 3, 4, 4]), (print, [1, 2, 3, 4])])
+def test_fit_reads_its_metrics_a_step_late_unless_it_has_on_step(on_step, lead):
+    drawn, seen = [], []
+    batches = (drawn.append(batch) or batch for batch in BATCHES)
+    history = trainer_for(linear_task()).fit(
+        batches, on_step=on_step, log=lambda record: seen.append((len(drawn), record)), prefetch=0
+    )
+    assert seen == list(zip(lead, history, strict=True))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_each_batch_of_an_evaluation_draws_its_own_noise(stages):
+    class Noisy(nnx.Module):
+        def __init__(self):
+            self.rngs = nnx.Rngs(0)
+            self.layers = nnx.Sequential(*(nnx.Linear(4, 4, rngs=self.rngs) for _ in range(2)))
+
+    def loss(model, batch, key):
+        noises = [jax.random.normal(k, batch["x"].shape) for k in (key, model.rngs.noise())]
+        return model.layers(batch["x"] + sum(noises)).mean(), noises
+
+    trainer = trainer_for(mw.Task(Noisy, loss, optax.sgd(0.1), points(4)), stages=stages)
+    alone = trainer.evaluate(points(4)).aux
+    for noise, first in zip(trainer.evaluate([points(4)] * 2).aux, alone, strict=True):
+        close(noise[:4], first)
+        assert not np.isclose(noise[4:], first).any()
+    jax.tree.map(close, trainer.evaluate(points(4)).aux, alone)
+
+
+def test_the_trainer_warns_of_interacting_rows_wherever_the_plan_came_from():
+    def contrastive(p, b):
+        return -jax.nn.log_softmax(predict(p, b) @ b["y"].T).diagonal().mean()
+
+    task = linear_task(contrastive)
+    expected = plain_loop(task, [points(8)], 4)[0][0][0]
+    for plan in (mw.Plan(microbatches=4), plan_for(linear_task(), microbatches=4)):
+        with pytest.warns(UserWarning, match="rows interact.*microbatches=4.*row-weighted"):
+            trainer = mw.Trainer(task, plan)
+        close(trainer.step(points(8)).loss, expected)
 
 
 def test_a_loss_that_is_not_finite_stops_fit():

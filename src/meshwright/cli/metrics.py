@@ -15,28 +15,40 @@ Log = Callable[[Mapping[str, Any]], None]
 def opened(out: Output, file: Path | None, tensorboard: Path | None) -> Iterator[Log]:
     """A function that sends a step's record to each place. A resumed run adds to what is there."""
     with contextlib.ExitStack() as stack:
-        logs: list[Log] = [lambda record: out.record(**record)]
+        logs: dict[tuple[Path, object], Log] = {}
         for path, opener in ((file, _json_lines), (tensorboard, _tensorboard)):
             if path is not None and speaks():
-                try:
-                    logs.append(stack.enter_context(opener(path.expanduser())))
-                except OSError as error:
-                    raise Error(
-                        f"Cannot write metrics to '{path}': {error.strerror}. Choose another path."
-                    ) from None
+                with _writing(path):
+                    logs[path, opener] = stack.enter_context(opener(path.expanduser()))
 
         def log(record: Mapping[str, Any]) -> None:
-            for each in logs:
-                each(record)
+            out.record(**record)
+            for (path, _), each in logs.items():
+                with _writing(path):
+                    each(record)
 
         yield log
 
 
 @contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Cannot write metrics to '{path}': {error.strerror}. Choose another path."
+        ) from None
+
+
+@contextlib.contextmanager
 def _json_lines(path: Path) -> Iterator[Log]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as stream:
+    stream = path.open("a", encoding="utf-8")
+    try:
         yield lambda record: Output(None, stream).record(**record)
+    finally:
+        with contextlib.suppress(OSError):  # Each line was flushed, and a failure reported then.
+            stream.close()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,9 @@
 """`meshwright train`."""
 
-import dataclasses
+import functools
 import math
 import sys
-import tempfile
-import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +16,10 @@ from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.recipe import Recipe, Target, with_learning, with_shape
 from meshwright.errors import Error, listing
 from meshwright.runtime import launcher, membership
+
+Record = dict[str, Any]
+
+_METRICS = ("step", "loss", "grad_norm", "seconds", "learning_rate", "eval_loss")
 
 
 def _count(help: str, least: int = 1) -> Any:
@@ -41,12 +43,19 @@ def train(
         Path | None, typer.Option("--plan", metavar="FILE", help="A plan from `plan --save`.")
     ] = None,
     checkpoints: Annotated[Path | None, options.folder("Save here, and resume from here.")] = None,
+    resume_anyway: Annotated[
+        bool,
+        typer.Option("--resume-anyway", help="Resume even a run with other weights or data."),
+    ] = False,
     save_every: Annotated[int | None, _count("Steps between saves. Default: ten minutes.")] = None,
     restarts: Annotated[int, _count("Times to resume after a process dies.", least=0)] = 0,
     eval_every: Annotated[int | None, _count("Steps between evaluations of --held-out.")] = None,
     export: Annotated[
         Path | None, options.folder("Write a Hugging Face folder at the end.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace another model in the folder of --export.")
+    ] = False,
     metrics_file: Annotated[
         Path | None,
         typer.Option("--metrics", metavar="FILE", help="Add a line of JSON for each step."),
@@ -67,7 +76,9 @@ def train(
     recipe = Recipe(files=options.data_files(context, data), **shape, **learning)
     for flag, used, other, given in (
         ("--save-every", save_every, "--checkpoints FOLDER", checkpoints),
+        ("--resume-anyway", resume_anyway, "--checkpoints FOLDER", checkpoints),
         ("--restarts", restarts, "--checkpoints FOLDER", checkpoints),
+        ("--overwrite", overwrite, "--export FOLDER", export),
         ("--eval-every", eval_every, "--held-out SHARE", recipe.held_out),
     ):
         if used and not given:
@@ -85,29 +96,35 @@ def train(
         if target.data is None:
             raise Error(f"'{name}' defines no `data`. Add an iterable of batches by that name.")
         found = target.data()
+        beside = [path for path in (checkpoints, metrics_file, tensorboard, profile) if path]
         if export is not None:
-            _check_export(name, target, export.expanduser())
+            from meshwright.models.hub import destination, saving
+
+            _check_exportable(name, target)
+            destination.check_destination(target.task, export, overwrite, beside)
         plan = _saved_plan(plan_file, name, target) if plan_file else target.plan(pins)
         out.say(plan)
         if found.summary:
             out.say(f"\n{found.summary}")
         trainer, last = mw.Trainer(target.task, plan), steps or found.steps
-        reporter = _Reporter(trainer, target, found.held_out, eval_every, last, out, log)
-        history = trainer.fit(
+        fit = functools.partial(
+            trainer.fit,
             found.batches,
             last,
             checkpoints,
             save_every=save_every,
-            on_step=reporter.on_step,
+            eval_batches=found.held_out,
+            eval_every=eval_every,
+            log=functools.partial(_report, target, out, log),
             profile=profile,
         )
+        history = _resuming(fit, trainer, checkpoints, resume_anyway)
         ends = {record["step"]: record["loss"] for record in history[:1] + history[-1:]}
         losses = ", ".join(f"{loss:.4g} at step {step}" for step, loss in ends.items())
         out.say(f"Loss {losses}" if losses else f"Step {trainer.steps} is done already.")
         if export is not None:
-            mw.models.save(trainer, export)
-            if target.describe_export is not None and output.speaks():
-                target.describe_export(export.expanduser())
+            amend = target.describe_export
+            saving.export(trainer, export, overwrite=overwrite, beside=beside, amend=amend)
             out.say(f"Exported to '{export}'.")
         if target.sample is not None and not as_json:
             model = trainer.model()  # Every process takes part in gathering it.
@@ -115,35 +132,33 @@ def train(
                 out.say(f"\nGenerated text:\n{target.sample(model)}")
 
 
-@dataclasses.dataclass
-class _Reporter:
-    """Makes each step's record, with an evaluation where one is due."""
+def _resuming(
+    fit: Callable[[], list[Record]], trainer: "mw.Trainer", folder: Path | None, anyway: bool
+) -> list[Record]:
+    from meshwright.training.identity import AnotherRunError
 
-    trainer: "mw.Trainer"
-    target: Target
-    held_out: Iterable[Any] | None
-    eval_every: int | None
-    last_step: int | None
-    out: output.Output
-    log: metrics.Log
-    _since: float = dataclasses.field(default_factory=time.perf_counter)
+    try:
+        return fit()
+    except AnotherRunError as error:
+        if not anyway or folder is None:
+            raise Error(
+                f"{error.cause}\nGive this run a folder of its own. To go on from that checkpoint "
+                "all the same, add --resume-anyway."
+            ) from None
+    trainer.restore(folder)
+    return fit()
 
-    def on_step(self, step: int, result: Any) -> None:
-        record = {"step": step, "loss": float(result.loss), "grad_norm": float(result.grad_norm)}
-        record["seconds"] = time.perf_counter() - self._since
-        if (rate := self.trainer._job.learning_rate()) is not None:
-            record["learning_rate"] = rate
-        due = step == self.last_step or (self.eval_every and step % self.eval_every == 0)
-        if due and self.held_out is not None:
-            loss = record["eval_loss"] = float(self.trainer.evaluate(self.held_out).loss)
-            line = f"Held-out loss {loss:.4f} at step {step}"
-            if self.target.predicts_tokens:
-                too_large = loss > math.log(sys.float_info.max)
-                record["perplexity"] = math.inf if too_large else math.exp(loss)
-                line += f", perplexity {record['perplexity']:.2f}"
-            self.out.say(line)
-        self.log(record)
-        self._since = time.perf_counter()
+
+def _report(target: Target, out: output.Output, log: metrics.Log, record: Record) -> None:
+    record = {key: record[key] for key in _METRICS if key in record}
+    if (loss := record.get("eval_loss")) is not None:
+        line = f"Held-out loss {loss:.4f} at step {record['step']}"
+        if target.predicts_tokens:
+            too_large = loss > math.log(sys.float_info.max)
+            record["perplexity"] = math.inf if too_large else math.exp(loss)
+            line += f", perplexity {record['perplexity']:.2f}"
+        out.say(line)
+    log(record)
 
 
 def _saved_plan(path: Path, name: str, target: Target) -> "mw.Plan":
@@ -165,7 +180,7 @@ def _saved_plan(path: Path, name: str, target: Target) -> "mw.Plan":
     return plan
 
 
-def _check_export(name: str, target: Target, folder: Path) -> None:
+def _check_exportable(name: str, target: Target) -> None:
     """Find out before the training, not after it, that its result could not be kept."""
     from meshwright.models.hub.architectures import FORMATS
     from meshwright.task import traced
@@ -176,10 +191,3 @@ def _check_export(name: str, target: Target, folder: Path) -> None:
             f"--export writes {listing([form.model.__name__ for form in FORMATS])} from mw.models, "
             f"and '{name}' has another model. Keep its weights with --checkpoints."
         )
-    try:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise Error(
-            f"Cannot export to '{folder}': {error.strerror}. Choose a folder that can be written."
-        ) from None

@@ -54,15 +54,20 @@ class Accumulator:
     """The keys of the constants that a call is given."""
 
     def __call__(
-        self, variables: dict[str, Any], key: Any, leaves: Sequence[Any], constants: list[Any]
+        self,
+        variables: dict[str, Any],
+        key: Any,
+        leaves: Sequence[Any],
+        constants: list[Any],
+        scale: jax.Array | None,
     ) -> tuple[list[Any], list[Any], list[Any]]:
-        """The loss with `aux`, the gradients, and the new state."""
+        """The loss with `aux`, the gradients times the loss scale, and the new state."""
         split, parts = self.division.split, self.division.groups
         run = Interpreter(constants=dict(zip(self.constants, constants, strict=True)))
         given = [*(variables[p] for p in split.whole.paths), jax.random.fold_in(key, 0), *leaves]
         counts = run(split.head, given)
         given += counts
-        cotangents = totals.cotangents(split, run, given) if self.trained else []
+        cotangents = totals.cotangents(split, run, given, scale) if self.trained else []
 
         whole = {i: leaf for i, leaf in enumerate(leaves) if i not in self._axes}
         if self.division.replicas > 1:
@@ -78,7 +83,7 @@ class Accumulator:
         combined = [totals.combine(total, each, parts) for total, *each in by_total]
         index = {path: i for i, path in enumerate(split.whole.paths)}
         wrt = [index[path] for path in self.trained]
-        results, direct = totals.finish(split, run, given, combined, wrt)
+        results, direct = totals.finish(split, run, given, combined, wrt, scale)
         gradients = [
             g + direct[i] if i in direct else g for i, g in zip(wrt, gradients, strict=True)
         ]

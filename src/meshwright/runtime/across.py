@@ -7,7 +7,7 @@ and spread over the stages.
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,21 +24,23 @@ from meshwright.graph.sums import Split
 from meshwright.graph.trace import trace
 from meshwright.planner.plan import Plan
 from meshwright.planner.storage import Storage
-from meshwright.runtime import totals
+from meshwright.runtime import guard, totals
 from meshwright.runtime.engine import step_key
 from meshwright.runtime.holdings import Holdings
 from meshwright.runtime.microbatches import Division
 from meshwright.runtime.phased import Phased
 from meshwright.runtime.reduction import squares
 from meshwright.runtime.stages import Stages
-from meshwright.runtime.update import update
+from meshwright.runtime.update import true_gradients, update
+from meshwright.sharding.placement import place
 from meshwright.task import TracedTask
 
 Target = int | tuple[Holdings, str]
 """Where an output goes: whole to a stage, or to where a variable or a slot is kept."""
+Closing = Literal["evaluation", "step", "probe"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Pipeline:
     """What all of a pipeline's programs share."""
 
@@ -49,6 +51,11 @@ class Pipeline:
     stages: Stages
     variables: Holdings
     slots: Holdings
+    last_kept: Any = None
+    """On the first stage, whether the last step changed the state."""
+
+    def __post_init__(self) -> None:
+        self.last_kept = place(np.ones((), bool), self.stages.layout(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,27 +122,31 @@ def across(
 
 
 def opening(pipeline: Pipeline, split: Split, wanted: Sequence[tuple[str, int, int]]) -> Phased:
-    """From `(*variables, step, *leaves)` to each wanted `("count" or "seed", index, stage)`."""
+    """From `(*variables, controls, *leaves)` to each wanted `("count" or "seed", index, stage)`."""
 
     def head(variables: list[Any], batch: list[Any]) -> list[Any]:
         given = _given(pipeline, split, variables, batch)
         found = {"count": dict(enumerate(given[len(given) - len(split.counts) :]))}
         if any(kind == "seed" for kind, _, _ in wanted):
-            seeds = totals.cotangents(split, Interpreter(), given)
+            scale = guard.loss_scale(split.whole, batch[0])
+            seeds = totals.cotangents(split, Interpreter(), given, scale)
             found["seed"] = dict(zip(split.differentiated, seeds, strict=True))
         return [found[kind][index] for kind, index, _ in wanted]
 
-    arguments = _loss_arguments(pipeline, split, train=False)
+    arguments = _loss_arguments(pipeline, split, replaced=())
     return across(head, arguments, [stage for *_, stage in wanted], pipeline.stages)
 
 
-def closing(pipeline: Pipeline, division: Division, ledgers: Argument, train: bool) -> Phased:
-    """From `(*variables, step, *leaves, *ledgers, *gradients, *slots)` to the results for each of
-    the speakers, then the new weights and slots. An evaluation has no gradients or slots.
+def closing(pipeline: Pipeline, division: Division, ledgers: Argument, kind: Closing) -> Phased:
+    """From `(*variables, controls, *leaves, *ledgers)` to the results for each of the speakers.
+
+    A step and a probe also take `(*gradients, *slots, *new state, last_kept)`. After its results,
+    a step returns the weights, the slots, the state and whether it was kept.
     """
     task, split, speakers = pipeline.task, division.split, pipeline.stages.speakers
     index = {path: i for i, path in enumerate(split.whole.paths)}
-    wrt = [index[path] for path in task.trained] if train else []
+    wrt = [index[path] for path in task.trained] if kind != "evaluation" else []
+    changed = split.whole.changed
 
     def tail(
         variables: list[Any], batch: list[Any], pages: list[Any], *rest: list[Any]
@@ -146,36 +157,56 @@ def closing(pipeline: Pipeline, division: Division, ledgers: Argument, train: bo
             for i, total in enumerate(split.totals)
         ]
         given = _given(pipeline, split, variables, batch)
-        results, direct = totals.finish(split, Interpreter(), given, combined, wrt)
-        if not train:
+        scale = guard.loss_scale(split.whole, batch[0])
+        results, direct = totals.finish(split, Interpreter(), given, combined, wrt, scale)
+        if kind == "evaluation":
             return results * len(speakers)
-        gradients = [g + direct[i] if i in direct else g for i, g in zip(wrt, rest[0], strict=True)]
-        weights, slots = update(task, [variables[i] for i in wrt], rest[1], gradients, results[0])
-        return [*results, jnp.sqrt(squares(gradients))] * len(speakers) + weights + slots
+        sums, slots, state, (last_kept,) = rest
+        sums = [g + direct[i] if i in direct else g for i, g in zip(wrt, sums, strict=True)]
+        gradients = guard.unscaled(task, sums, scale)
+        loss, norm = results[0], jnp.sqrt(squares(true_gradients(task, gradients)))
+        before = [variables[index[path]] for path in changed]
+        old = guard.Arrays([variables[i] for i in wrt], slots, before)
+        if kind == "probe":
+            return [guard.probe(task, old, gradients, loss, norm)] * len(speakers)
+        new = guard.Arrays(*update(task, old.weights, slots, gradients, loss), state)
+        new, kept = guard.guarded(old, new, loss, norm, batch[0], last_kept)
+        results = [*results, norm, *guard.reported(task, new.slots)]
+        return [*results * len(speakers), *new.weights, *new.slots, *new.state, kept]
 
-    arguments = [*_loss_arguments(pipeline, split, train), ledgers]
-    targets: list[Target] = [s for s in speakers for _ in range(len(split.tail.outputs) + train)]
-    if train:
-        shapes = task.blueprint.shapes
+    replaced = task.trained if kind == "step" else ()
+    arguments = [*_loss_arguments(pipeline, split, replaced), ledgers]
+    targets: list[Target] = [s for s in speakers for _ in range(result_count(task, split, kind))]
+    shapes, slots = task.blueprint.shapes, {slot.path: slot for slot in task.slots}
+    if kind != "evaluation":
         sums = {path: Value(x.shape, totals.wide(x.dtype)) for path, x in shapes.items()}
-        slots = {slot.path: slot for slot in task.slots}
-        arguments.append(Argument.kept(pipeline.variables, task.trained, sums))
-        arguments.append(Argument.kept(pipeline.slots, list(slots), slots, lambda path: True))
+        arguments += [
+            Argument.kept(pipeline.variables, task.trained, sums),
+            Argument.kept(pipeline.slots, list(slots), slots, lambda path: kind == "step"),
+            Argument.kept(pipeline.variables, changed, shapes),
+            Argument.whole([Value((), np.dtype(bool))], [0]),
+        ]
+    if kind == "step":
         targets += [(pipeline.variables, path) for path in task.trained]
         targets += [(pipeline.slots, path) for path in slots]
+        targets += [*((pipeline.variables, path) for path in changed), 0]
     return across(tail, arguments, targets, pipeline.stages)
 
 
-def _loss_arguments(pipeline: Pipeline, split: Split, train: bool) -> list[Argument]:
+def result_count(task: TracedTask, split: Split, kind: Closing) -> int:
+    """How many results `closing` gives each of the speakers."""
+    own = len(split.tail.outputs)
+    return {"evaluation": own, "step": own + 1 + len(guard.rate_slots(task)), "probe": 1}[kind]
+
+
+def _loss_arguments(pipeline: Pipeline, split: Split, replaced: Sequence[str]) -> list[Argument]:
     holders, variables = pipeline.partition.holders, pipeline.variables
     # A tied weight has been sent to another stage, and what was sent cannot be donated.
     alone = {
-        path
-        for path in (pipeline.task.trained if train else ())
-        if all(len(holders[part]) == 1 for part in variables.of([path]))
+        path for path in replaced if all(len(holders[part]) == 1 for part in variables.of([path]))
     }
     shapes = pipeline.task.blueprint.shapes
-    batch = [Value((), np.dtype("uint32")), *split.whole.batch.leaves]
+    batch = [Value.like(guard.Controls(0).packed()), *split.whole.batch.leaves]
     return [
         Argument.kept(variables, split.whole.paths, shapes, alone.__contains__),
         Argument.whole(batch, [None] * len(batch)),
@@ -183,6 +214,6 @@ def _loss_arguments(pipeline: Pipeline, split: Split, train: bool) -> list[Argum
 
 
 def _given(pipeline: Pipeline, split: Split, variables: list[Any], batch: list[Any]) -> list[Any]:
-    key = jax.random.fold_in(step_key(pipeline.task.task.seed, batch[0]), 0)
+    key = jax.random.fold_in(step_key(pipeline.task.task.seed, batch[0][0]), 0)
     inputs = [*variables, key, *batch[1:]]
     return inputs + Interpreter()(split.head, inputs)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,15 +25,25 @@ _HEADER_BYTES = 4
 
 def exchange(value: Any) -> list[Any]:
     """Each process's `value`, in their order. It travels as JSON."""
+    return post(value)()
+
+
+def post(value: Any) -> Callable[[], list[Any]]:
+    """Start an `exchange`. It queues on the devices, and the function returned waits for it."""
     if jax.process_count() == 1:
-        return [value]
+        return lambda: [value]
     text = json.dumps(value).encode()
     message = len(text).to_bytes(_HEADER_BYTES) + text
-    rows = _gather(message, _SHORT_BYTES)
-    ends = [_HEADER_BYTES + int.from_bytes(row[:_HEADER_BYTES]) for row in rows]
-    if max(ends) > _SHORT_BYTES:
-        rows = _gather(message, 2 ** max(ends).bit_length())  # Each width costs a compilation.
-    return [json.loads(row[_HEADER_BYTES:end]) for row, end in zip(rows, ends, strict=True)]
+    short = _gather(message, _SHORT_BYTES)
+
+    def receive() -> list[Any]:
+        rows = _rows(short)
+        ends = [_HEADER_BYTES + int.from_bytes(row[:_HEADER_BYTES]) for row in rows]
+        if max(ends) > _SHORT_BYTES:  # Each width costs a compilation.
+            rows = _rows(_gather(message, 2 ** max(ends).bit_length()))
+        return [json.loads(row[_HEADER_BYTES:end]) for row, end in zip(rows, ends, strict=True)]
+
+    return receive
 
 
 def from_first(value: Any) -> Any:
@@ -73,11 +83,15 @@ def require_same(facts: Mapping[str, object], advice: str) -> None:
     )
 
 
-def _gather(message: bytes, width: int) -> list[bytes]:
+def _gather(message: bytes, width: int) -> jax.Array:
     row = np.frombuffer(message[:width].ljust(width, b"\0"), np.uint8)[None]
     layout = _by_process()
     rows = jax.make_array_from_callback((layout.num_devices, width), layout, lambda _: row)
-    return [each.tobytes() for each in np.asarray(gathered(rows))]
+    return gathered(rows)
+
+
+def _rows(array: jax.Array) -> list[bytes]:
+    return [row.tobytes() for row in np.asarray(array)]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 
 from meshwright.graph.interaction import Study
+from meshwright.runtime.guard import Controls
 from meshwright.sharding.batches import BatchShape
 
 
@@ -31,10 +32,11 @@ class Portion:
 class Program(Protocol):
     """A step, or an evaluation, for one shape of batch."""
 
-    def __call__(self, batch: Placed, step: int, /) -> Sequence[jax.Array]:
-        """Run it, and return the loss, the `aux` arrays and, from a step, the gradient's norm.
+    def __call__(self, batch: Placed, controls: Controls, /) -> Sequence[jax.Array]:
+        """Run it, and return the loss and the `aux` arrays.
 
-        Every process can read them. If this raises, the state is as it was.
+        A step adds the gradient's norm and what `guard.reported` gives. Every process can read
+        them. If this raises, the state is as it was.
         """
 
 
@@ -59,7 +61,10 @@ class Engine(Protocol):
         """Keep `array`, which has the old one's shape, type and layout, in its place."""
 
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
-        """Start moving a batch to the devices. Any thread may call this."""
+        """Start moving a batch to the devices.
+
+        Any thread may call this, unless an array spans processes: moving one launches a program.
+        """
 
     def program(self, study: Study, microbatches: int, *, train: bool) -> Program:
         """Prepare to run a loss. It compiles on its first call."""

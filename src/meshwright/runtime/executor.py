@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ import numpy as np
 from meshwright.graph.ir import Value
 from meshwright.graph.pieces import Part
 from meshwright.planner.storage import DATA, without_data
+from meshwright.runtime.across import Closing, result_count
 from meshwright.runtime.engine import Placed
+from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.piece_programs import PiecePrograms
 from meshwright.runtime.prepared import Prepared
 from meshwright.runtime.reduction import rows_spec
@@ -22,9 +25,9 @@ from meshwright.sharding.layouts import uses
 from meshwright.sharding.placement import place
 
 
-def execute(prepared: Prepared, batch: Placed, step: int) -> Sequence[jax.Array]:
+def execute(prepared: Prepared, batch: Placed, controls: Controls) -> Sequence[jax.Array]:
     """Run a step or an evaluation, as a `Program` does."""
-    run = _Run(prepared, batch, step)
+    run = _Run(prepared, batch, controls)
     for action in prepared.order:
         (run.forward if action.kind == "forward" else run.backward)(action)
     return run.finish()
@@ -33,12 +36,12 @@ def execute(prepared: Prepared, batch: Placed, step: int) -> Sequence[jax.Array]
 class _Run:
     """One step's arrays. Each is dropped, and so freed, by the last action that reads it."""
 
-    def __init__(self, prepared: Prepared, batch: Placed, step: int) -> None:
-        self._prepared, self._pipeline, self._step = prepared, prepared.pipeline, step
+    def __init__(self, prepared: Prepared, batch: Placed, controls: Controls) -> None:
+        self._prepared, self._pipeline, self._controls = prepared, prepared.pipeline, controls
         self._stages, variables = self._pipeline.stages, self._pipeline.variables
         self._count = self._pipeline.plan.stages
         self._inputs = [*(variables.parts[p] for p in self._pipeline.partition.parts)]
-        self._inputs += [np.uint32(step), *batch.arrays]
+        self._inputs += [controls.packed(), *batch.arrays]
         self._opened = dict(zip(prepared.wanted, prepared.opening(self._inputs), strict=True))
 
         self._fixed, self._whole, self._dealt, self._ledger = {}, {}, {}, {}
@@ -68,7 +71,7 @@ class _Run:
         token, state, sent, saved, self._ledger[each] = each.forward(
             self._fixed[each],
             [self._state[index, part] for part in each.piece.written],
-            np.array([self._step, number], np.uint32),
+            np.array([self._controls.step, number], np.uint32),
             self._whole[each],
             self._dealt[each],
             [inbox[value] for value in each.piece.received],
@@ -124,23 +127,40 @@ class _Run:
             for total, page in zip(each.piece.results, ledger, strict=True)
         }
         args = [*self._inputs, *(pages[key] for key in sorted(pages))]
-        weights, slots = (
-            variables.of(pipeline.task.trained),
-            pipeline.slots.of(list(pipeline.slots)),
-        )
+        split, mode = prepared.division.split, self._controls.mode
+        kind: Closing = "probe" if mode == Mode.PROBE else "step"
+        kind = kind if prepared.train else "evaluation"
+        weights = variables.of(pipeline.task.trained)
+        slots, state = pipeline.slots.of(list(pipeline.slots)), variables.of(split.whole.changed)
         self._fixed.clear()
         self._copies.clear()
         if prepared.train:
             args += [*self._reduced(weights), *(pipeline.slots.parts[part] for part in slots)]
-        outputs = prepared.closing(args)
-        size = len(prepared.division.split.tail.outputs) + prepared.train
-        count = size * len(self._stages.speakers)
-        if prepared.train:
-            variables.write(weights, outputs[count : count + len(weights)])
-            pipeline.slots.write(slots, outputs[count + len(weights) :])
-            for (_, part), array in reversed(self._state.items()):
-                variables.write([part], self._stages.move([array], variables.homes[part]))
-        return [self._stages.readable(outputs[i:count:size]) for i in range(size)]
+            args += [*self._new_state(state), pipeline.last_kept]
+        outputs = iter(prepared.closing(kind)(args))
+        size = result_count(pipeline.task, split, kind)
+        results = list(itertools.islice(outputs, size * len(self._stages.speakers)))
+        if kind == "step":
+            for holdings, parts in (
+                (variables, weights),
+                (pipeline.slots, slots),
+                (variables, state),
+            ):
+                holdings.write(parts, list(itertools.islice(outputs, len(parts))))
+            (pipeline.last_kept,) = outputs
+        elif mode == Mode.ALWAYS:
+            streams = variables.of(prepared.streams)
+            variables.write(streams, self._new_state(streams))
+        return [self._stages.readable(results[i::size]) for i in range(size)]
+
+    def _new_state(self, parts: Sequence[Part]) -> list[Any]:
+        """Each part where it is kept, as the first piece that writes it left it."""
+        variables = self._pipeline.variables
+        new = {part: array for (_, part), array in reversed(self._state.items())}
+        return [
+            self._stages.move([new.get(part, variables.parts[part])], variables.homes[part])[0]
+            for part in parts
+        ]
 
     def _reduced(self, parts: Sequence[Part]) -> list[Any]:
         """Each part's gradient where the part is kept, added over replicas and over its readers."""

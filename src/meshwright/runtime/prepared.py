@@ -1,6 +1,7 @@
 """Everything about a pipeline's step that does not change from one batch to the next."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from meshwright.graph.ir import Graph, Value
 from meshwright.graph.pieces import Piece
 from meshwright.graph.sums import Split
 from meshwright.planner.staging import schedule_of
+from meshwright.runtime import guard
 from meshwright.runtime.across import Argument, Pipeline, closing, opening
 from meshwright.runtime.microbatches import divide
 from meshwright.runtime.piece_programs import PiecePrograms
@@ -58,7 +60,12 @@ class Prepared:
         }
         self.wanted = sorted(self._wanted())
         self.opening = opening(pipeline, division.split, self.wanted)
-        self.closing = closing(pipeline, division, self._ledgers(), train)
+        self.streams = guard.streams(study.whole)
+        self.closing = functools.cache(
+            functools.partial(closing, pipeline, division, self._ledgers())
+        )
+        """For each kind of closing, its programs. Those of a probe are seldom needed."""
+        self.closing("step" if train else "evaluation")  # Whatever it refuses, it refuses now.
 
     def programs_of(self, microbatch: int) -> list[PiecePrograms]:
         return self.programs[self.group_of[microbatch]]

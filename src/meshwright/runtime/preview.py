@@ -13,8 +13,9 @@ from meshwright.planner.plan import Plan
 from meshwright.planner.review import plan_storage
 from meshwright.planner.storage import DATA
 from meshwright.runtime.collectives import collectives, compiled
+from meshwright.runtime.guard import Controls
 from meshwright.runtime.rehearsal import ONCE, rehearse
-from meshwright.runtime.single import Step
+from meshwright.runtime.single import Given, Step
 from meshwright.runtime.start import stage_meshes
 from meshwright.task import Task, traced
 
@@ -60,8 +61,11 @@ def lower_step(task: Task, plan: Plan) -> jax.stages.Lowered:
     return step.function.lower(
         [variables.pop(path) for path in step.written],
         [laid_out(*pair) for pair in zip(found.slots, storage.slots, strict=True)],
-        variables,
-        [laid_out(leaf, leaf.layout(mesh, DATA).spec) for leaf in found.example.leaves],
-        [laid_out(value, P()) for value in step.constants.values()],
-        np.uint32(0),
+        Given(
+            variables,
+            [laid_out(leaf, leaf.layout(mesh, DATA).spec) for leaf in found.example.leaves],
+            [laid_out(value, P()) for value in step.constants.values()],
+            Controls(0).packed(),
+            laid_out(np.ones((), bool), P()),
+        ),
     )

@@ -20,6 +20,7 @@ from meshwright.runtime.across import Pipeline
 from meshwright.runtime.collectives import Collective, collectives, compiled
 from meshwright.runtime.engine import Placed
 from meshwright.runtime.executor import execute
+from meshwright.runtime.guard import Controls
 from meshwright.runtime.holdings import Holdings
 from meshwright.runtime.pipeline import for_parts
 from meshwright.runtime.prepared import Prepared
@@ -68,7 +69,7 @@ def rehearse(task: TracedTask, plan: Plan, storage: Storage, mesh: Mesh) -> dict
         for holdings, parts in zip((variables, slots), arrays, strict=True):
             holdings.write(holdings.of(list(holdings)), parts)
         batch = [np.zeros(leaf.shape, leaf.dtype) for leaf in task.example.leaves]
-        return execute(prepared, Placed(task.example, batch), 0)
+        return execute(prepared, Placed(task.example, batch), Controls(0))
 
     prepared.order = first_of_each_size(prepared.order)  # type: ignore[assignment]
     kept = (

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,28 @@ from meshwright.graph.keeping import with_lean_loops
 from meshwright.graph.layers import rematerialize
 from meshwright.planner.plan import Plan
 from meshwright.planner.storage import DATA, Storage
+from meshwright.runtime import guard
 from meshwright.runtime.accumulate import Accumulator
 from meshwright.runtime.engine import Placed, Portion, Program, step_key
+from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.microbatches import divide
 from meshwright.runtime.reduction import gather_weights, squared_norm
-from meshwright.runtime.update import initial_slots, update
+from meshwright.runtime.update import initial_slots, true_gradients, update
 from meshwright.sharding.batches import BatchShape, place_leaf
 from meshwright.sharding.layouts import uses
 from meshwright.sharding.placement import local_copy, place, replicated
 from meshwright.task import TracedTask
+
+
+class Given(NamedTuple):
+    """What a step reads and does not replace."""
+
+    variables: dict[str, Any]
+    batch: list[Any]
+    constants: list[Any]
+    controls: Any
+    last_kept: Any
+    """Whether the step before changed the state."""
 
 
 class Step:
@@ -41,7 +54,7 @@ class Step:
         microbatches: int,
         train: bool,
     ) -> None:
-        self._task, self._storage, self._mesh = task, storage, mesh
+        self._task, self._storage, self._mesh, self._loss = task, storage, mesh, study.whole
         division = divide(study, plan, microbatches, storage.variables)
         if train:
             bodies = {
@@ -54,39 +67,62 @@ class Step:
         trained = task.trained if train else ()
         self._accumulate = Accumulator(division, trained, storage, mesh, list(self.constants))
         self.written = (*task.trained, *study.whole.changed) if train else ()
-        """The paths of the variables that a call replaces."""
+        """The paths of the variables that a call is given to replace."""
+        self.returned = self.written if train else guard.streams(study.whole)
+        """The paths of the variables whose new values it returns."""
 
-        variables = [NamedSharding(mesh, storage.variables[path]) for path in self.written]
+        whole = replicated(mesh)
+        variables = [NamedSharding(mesh, storage.variables[path]) for path in self.returned]
         slots = [NamedSharding(mesh, spec) for spec in storage.slots] if train else []
         self.function = jax.jit(
             self._train if train else self._evaluate,
-            out_shardings=(variables, slots, replicated(mesh)),
+            out_shardings=(variables, slots, whole, whole),
             donate_argnums=(0, 1),
         )
+        """`(written, slots, Given)` to `(returned, slots, results, whether it was kept)`."""
+        self.probe = jax.jit(self._probe, out_shardings=whole)
 
-    def _train(self, written: list[Any], slots: list[Any], *rest: Any) -> Any:
-        results, gradients, state = self._run(written, *rest)
-        weights = written[: len(gradients)]
-        weights, slots = update(self._task, weights, slots, gradients, results[0])
-        specs = [self._storage.gradients[path] for path in self._task.trained]
-        kept = [self._storage.variables[path] for path in self._task.trained]
-        spread = [P() if uses(own, DATA) else spec for own, spec in zip(kept, specs, strict=True)]
-        weights = gather_weights(weights, spread, self._mesh)
-        norm = jnp.sqrt(squared_norm(gradients, specs, self._mesh))
-        return [*weights, *state], slots, [*results, norm]
+    def _train(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> Any:
+        task, storage = self._task, self._storage
+        results, gradients, state = self._run(written, given)
+        old = guard.Arrays(written[: len(gradients)], slots, written[len(gradients) :])
+        loss, norm = results[0], self._norm(gradients)
+        new = guard.Arrays(*update(task, old.weights, slots, gradients, loss), state)
+        new, kept = guard.guarded(old, new, loss, norm, given.controls, given.last_kept)
+        spread = [
+            P() if uses(storage.variables[path], DATA) else storage.gradients[path]
+            for path in task.trained
+        ]
+        weights = gather_weights(new.weights, spread, self._mesh)
+        results = [*results, norm, *guard.reported(task, new.slots)]
+        return [*weights, *new.state], new.slots, results, kept
 
-    def _evaluate(self, written: list[Any], slots: list[Any], *rest: Any) -> Any:
-        return [], [], self._run(written, *rest)[0]
+    def _probe(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> jax.Array:
+        results, gradients, _ = self._run(written, given)
+        old = guard.Arrays(written[: len(gradients)], slots, [])
+        return guard.probe(self._task, old, gradients, results[0], self._norm(gradients))
+
+    def _evaluate(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> Any:
+        results, _, state = self._run(written, given)
+        changed = dict(zip(self._loss.changed, state, strict=True))
+        return [changed[path] for path in self.returned], [], results, False
 
     def _run(
-        self, written: list[Any], kept: dict[str, Any], batch: list[Any], constants: Any, step: Any
-    ) -> tuple[list[Any], list[Any], list[Any]]:
-        return self._accumulate(
-            kept | dict(zip(self.written, written, strict=True)),
-            step_key(self._task.task.seed, step),
-            batch,
-            constants,
+        self, written: list[jax.Array], given: Given
+    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+        scale = guard.loss_scale(self._loss, given.controls)
+        results, gradients, state = self._accumulate(
+            given.variables | dict(zip(self.written, written, strict=True)),
+            step_key(self._task.task.seed, given.controls[0]),
+            given.batch,
+            given.constants,
+            scale,
         )
+        return results, guard.unscaled(self._task, gradients, scale), state
+
+    def _norm(self, gradients: Sequence[jax.Array]) -> jax.Array:
+        specs = [self._storage.gradients[path] for path in self._task.trained]
+        return jnp.sqrt(squared_norm(true_gradients(self._task, gradients), specs, self._mesh))
 
 
 class SingleStage:
@@ -94,6 +130,7 @@ class SingleStage:
 
     def __init__(self, task: TracedTask, plan: Plan, storage: Storage, mesh: Mesh) -> None:
         self._task, self._mesh = task, mesh
+        self._slot_numbers = {slot.path: i for i, slot in enumerate(task.slots)}
         self._step = functools.partial(Step, task, plan, storage, mesh)
         layouts = {path: NamedSharding(mesh, spec) for path, spec in storage.variables.items()}
         self._variables = task.blueprint.create(layouts)
@@ -101,6 +138,7 @@ class SingleStage:
             functools.partial(initial_slots, task),
             out_shardings=[NamedSharding(mesh, spec) for spec in storage.slots],
         )([self._variables[path] for path in task.trained])
+        self._last_kept = place(np.ones((), bool), replicated(mesh))
         self._running: Any = self._slots
 
     @property
@@ -122,7 +160,7 @@ class SingleStage:
         if portion.kind == "variables":
             self._variables[portion.path] = array
         else:
-            self._slots[[slot.path for slot in self._task.slots].index(portion.path)] = array
+            self._slots[self._slot_numbers[portion.path]] = array
 
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
         pairs = zip(shape.leaves, leaves, strict=True)
@@ -131,22 +169,24 @@ class SingleStage:
     def program(self, study: Study, microbatches: int, *, train: bool) -> Program:
         step = self._step(study, microbatches, train)
         constants = [place(v.data, replicated(self._mesh)) for v in step.constants.values()]
-        kept = sorted(self._variables.keys() - step.written)
+        unwritten = sorted(self._variables.keys() - step.written)
 
-        def run(batch: Placed, number: int) -> Sequence[jax.Array]:
+        def run(batch: Placed, controls: Controls) -> Sequence[jax.Array]:
             self._wait()
             variables = self._variables
-            written, slots, results = step.function(
+            read = {path: variables[path] for path in unwritten}
+            arguments = (
                 [variables[path] for path in step.written],
                 self._slots if train else [],
-                {path: variables[path] for path in kept},
-                batch.arrays,
-                constants,
-                np.uint32(number),
+                Given(read, batch.arrays, constants, controls.packed(), self._last_kept),
             )
-            variables.update(zip(step.written, written, strict=True))
+            if controls.mode == Mode.PROBE:
+                return [step.probe(*arguments)]
+            returned, slots, results, kept = step.function(*arguments)
+            if train or controls.mode == Mode.ALWAYS:
+                variables.update(zip(step.returned, returned, strict=True))
             if train:
-                self._slots = slots
+                self._slots, self._last_kept = slots, kept
             self._running = results[0]
             return list(results)
 

@@ -9,27 +9,38 @@ from jax.sharding import Mesh
 
 from meshwright.errors import Error
 from meshwright.graph.extract import extract
+from meshwright.graph.ir import Graph
 from meshwright.planner.plan import SETTINGS, Plan
 from meshwright.planner.review import plan_storage
 from meshwright.planner.storage import DATA, TENSOR
 from meshwright.runtime.agreement import require_same
 from meshwright.runtime.engine import Engine
+from meshwright.runtime.guard import optimizer_graph
 from meshwright.runtime.pipeline import Pipelined
 from meshwright.runtime.single import SingleStage
 from meshwright.runtime.tuning import keep_freed_memory
+from meshwright.runtime.update import check_optimizer
+from meshwright.sharding.digests import summary
 from meshwright.sharding.topology import device_grid
 from meshwright.task import TracedTask
+from meshwright.variables.sources import constant_digests
 
 
 def start(task: TracedTask, plan: Plan) -> Engine:
     """Check the plan, then make the model's variables and the optimizer's slots."""
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
+        require_same(
+            _values(task),
+            "Every process must load the same files and use the same settings. Draw random "
+            "numbers from the key that init is given, or seed NumPy.",
+        )
     if plan._fingerprint not in (None, task.fingerprint):
         raise Error(
             "The plan was made for another model: the paths, shapes or types of the variables "
             "differ. Call mw.plan on this task."
         )
+    check_optimizer(task)
     meshes = stage_meshes(plan)
     storage = plan_storage(task, plan)
     if meshes[0].devices.flat[0].platform == "cpu":
@@ -47,10 +58,8 @@ def stage_meshes(plan: Plan) -> list[Mesh]:
 
 def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
     """What the programs are made from, under the names that an error gives them."""
-    loss, trained = task.loss_graph(task.example, True), set(task.trained)
-    # One process alone may print, so only what leads to the loss counts.
-    needed = extract(loss.graph, loss.graph.inputs, [loss.loss])
-    counts = collections.Counter(op.name for op in needed.walk())
+    trained = set(task.trained)
+    counts = collections.Counter(op.name for op in _loss(task).walk())
     arrays: dict[str, Mapping[str, Any]] = {
         "the model's": task.blueprint.shapes,
         "the optimizer's": {slot.path: slot for slot in task.slots},
@@ -71,6 +80,25 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
             plan._device_ids or [d.id for d in jax.devices()[: plan.devices]]
         ),
     }
+
+
+def _values(task: TracedTask) -> dict[str, object]:
+    """Digests of the numbers that each process brings itself, which no collective makes equal."""
+    model = task.blueprint
+    weights = zip(model.shapes, constant_digests(model.graph), strict=True)
+    return {
+        **{f"the starting value of '{path}'": f"the digest {found}" for path, found in weights},
+        **{
+            f"the constants in {name}": f"the digest {summary(constant_digests(graph))}"
+            for name, graph in (("the loss", _loss(task)), ("the optimizer", optimizer_graph(task)))
+        },
+    }
+
+
+def _loss(task: TracedTask) -> Graph:
+    """One process alone may print, so only what leads to the loss counts."""
+    loss = task.loss_graph(task.example, True)
+    return extract(loss.graph, loss.graph.inputs, [loss.loss])
 
 
 def _devices(plan: Plan) -> Sequence[Any]:

@@ -77,29 +77,44 @@ def combine(total: Total, stacks: Sequence[Any], parts: Sequence[Group]) -> Any:
     return (jnp.round(value) if rounded else value).astype(total.value.dtype)
 
 
-def cotangents(split: Split, run: Interpreter, given: Sequence[Any]) -> list[Any]:
-    """The loss's derivative by each differentiated total. `given` is the inputs and the counts."""
+def cotangents(
+    split: Split, run: Interpreter, given: Sequence[Any], scale: jax.Array | None
+) -> list[Any]:
+    """The loss's derivative by each differentiated total, times the loss scale if there is one.
+
+    `given` is the inputs and the counts.
+    """
 
     def loss(varied: list[Any]) -> Any:
         known = dict(zip(split.differentiated, varied, strict=True))
         totals = [known.get(i, zeros[i]) for i in range(len(zeros))]
-        return run(split.loss_tail, [*given, *totals])[0]
+        return _scaled(run(split.loss_tail, [*given, *totals])[0], scale)
 
     zeros = [jnp.zeros(total.value.shape, total.value.dtype) for total in split.totals]
     return list(jax.grad(loss)([zeros[i] for i in split.differentiated]))
 
 
 def finish(
-    split: Split, run: Interpreter, given: Sequence[Any], totals: Sequence[Any], wrt: Sequence[int]
+    split: Split,
+    run: Interpreter,
+    given: Sequence[Any],
+    totals: Sequence[Any],
+    wrt: Sequence[int],
+    scale: jax.Array | None,
 ) -> tuple[list[Any], dict[int, Any]]:
     """The loss and `aux`, and the gradient of the inputs at `wrt` that the tail itself reads."""
     read = split.loss_tail.read()
     direct = {i: given[i] for i in wrt if split.tail.inputs[i] in read}
 
     def loss(varied: dict[int, Any]) -> Any:
-        return run(split.loss_tail, [*(varied.get(i, x) for i, x in enumerate(given)), *totals])[0]
+        inputs = [varied.get(i, x) for i, x in enumerate(given)]
+        return _scaled(run(split.loss_tail, [*inputs, *totals])[0], scale)
 
     return run(split.tail, [*given, *totals]), jax.grad(loss)(direct) if direct else {}
+
+
+def _scaled(loss: Any, scale: jax.Array | None) -> Any:
+    return loss if scale is None else loss * scale
 
 
 def lengthened(array: Any, axis: int, length: int) -> Any:

@@ -29,6 +29,11 @@ class LazyRows:
         self.shape, self.dtype = (*numbers.shape, *row_shape), np.dtype(dtype)
         self.ndim = len(self.shape)
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """Which rows of their data these are."""
+        return self._numbers
+
     def __len__(self) -> int:
         return len(self._numbers)
 

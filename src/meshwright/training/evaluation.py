@@ -14,7 +14,10 @@ from meshwright.errors import Error
 from meshwright.graph.interpreter import Interpreter
 from meshwright.graph.pooling import Pooling, pooling
 from meshwright.sharding.batches import BatchShape
+from meshwright.sharding.placement import to_host
+from meshwright.training.feed import Incoming, is_global
 from meshwright.training.job import Job
+from meshwright.training.lockstep import Lockstep
 from meshwright.training.result import Result
 
 Read = tuple[BatchShape, list[Any]]
@@ -37,7 +40,27 @@ def is_data_set(job: Job, data: Any) -> bool:
 
 def evaluate_all(job: Job, batches: Iterable[Any]) -> Result:
     """Evaluate every batch. Only their sums, and the arrays in `aux` with rows, are kept."""
-    rest: Iterator[Read] = map(job.task.read, batches)
+    with job.evaluating():
+        return _evaluate_all(job, _agreed(job, batches))
+
+
+def _agreed(job: Job, batches: Iterable[Any]) -> Iterator[Read]:
+    """The batches, checked. What fails on one process is raised on all."""
+    source = (job.task.read(batch) for batch in batches)
+
+    def fetch() -> tuple[Incoming, Read] | None:
+        if (read := next(source, None)) is None:
+            return None
+        job.check(read[0], training=False)
+        return Incoming.unplaced(job.engine, *read), read
+
+    lockstep = Lockstep(fetch)
+    yield from (read for _, read in lockstep)
+    if (failure := lockstep.outcome()) is not None:
+        raise failure
+
+
+def _evaluate_all(job: Job, rest: Iterator[Read]) -> Result:
     if (first := next(rest, None)) is None:
         raise Error("The data set is empty. Give at least one batch to evaluate.")
     read = itertools.chain([first], rest)
@@ -58,7 +81,7 @@ def _pooling_for(job: Job, shape: BatchShape) -> Pooling | None:
 
 def _pooled(job: Job, batches: Iterable[Read]) -> Result:
     shares, sizes, rows, first = [], [], 0, None
-    for shape, leaves in batches:
+    for number, (shape, leaves) in enumerate(batches):
         how = _pooling_for(job, shape)
         first = first or how
         if how is None or first is None or how.signature != first.signature:
@@ -71,7 +94,7 @@ def _pooled(job: Job, batches: Iterable[Read]) -> Result:
         placed = job.engine.place(
             *(_join([(shape, leaves)] * 2) if times == 2 else (shape, leaves))
         )
-        _, *values = job.derived(how.study)(placed, job.steps)
+        _, *values = job.derived(how.study, placed, number)
         shares.append([_share(*pair, times) for pair in zip(values, how.kinds, strict=True)])
         sizes.append([np.asarray(v.data, np.float64) ** power / times for v, power in how.sizes])
         rows += shape.rows
@@ -120,14 +143,14 @@ def _joined(job: Job, batches: Sequence[Read]) -> Result:
         warnings.warn(
             f"The rows interact: {reason}. The data set's loss is the row-weighted mean of its "
             "batches' losses.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return _averaged(job, batches)
     return job.evaluate(job.engine.place(shape, leaves), job.plan.microbatches * len(batches))
 
 
 def _averaged(job: Job, batches: Sequence[Read]) -> Result:
-    results = [job.evaluate(job.engine.place(*batch)) for batch in batches]
+    results = [job.evaluate(job.engine.place(*each), number=i) for i, each in enumerate(batches)]
     weights = [result.rows for result in results]
     study = job.task.study(batches[0][0].with_rows(max(weights[0], 2)), False)
     pairs = zip(study.whole.aux, (study.other or study.whole).aux, strict=True)
@@ -144,7 +167,8 @@ def _averaged(job: Job, batches: Sequence[Read]) -> Result:
 def _join(batches: Sequence[Read]) -> Read:
     shape, columns = batches[0][0], zip(*(leaves for _, leaves in batches), strict=True)
     joined = []
-    for leaf, each in zip(shape.leaves, columns, strict=True):
+    for leaf, column in zip(shape.leaves, columns, strict=True):
+        each = [to_host(array) if is_global(array) else array for array in column]
         if leaf.row_axis is None and not all(np.array_equal(each[0], x) for x in each[1:]):
             raise Error(
                 f"The shared '{leaf.path}' differs between batches, so they have no joint value. "

@@ -1,17 +1,31 @@
 """A running job: the engine, its compiled programs, and how far it has come."""
 
+import contextlib
+import dataclasses
+import secrets
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from meshwright.graph.interaction import Study
 from meshwright.planner.plan import Plan
+from meshwright.planner.review import example_study
+from meshwright.runtime import guard
+from meshwright.runtime.agreement import from_first
 from meshwright.runtime.engine import Placed, Program
+from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.start import start
+from meshwright.sharding.batches import BatchShape
 from meshwright.task import TracedTask
-from meshwright.training.position import Position, Reader
+from meshwright.training.feed import Feed, Incoming
+from meshwright.training.identity import Run, is_hyperparameter
+from meshwright.training.position import Position
 from meshwright.training.result import Result
+from meshwright.training.stepping import Attempt, Stepper
+from meshwright.variables.sources import loaded_weights
 
 _MANY_SHAPES = 8
 
@@ -22,18 +36,38 @@ class Job:
     def __init__(self, task: TracedTask, plan: Plan) -> None:
         self.task, self.plan = task, plan
         self.engine = start(task, plan)
-        self.steps = 0
+        self.stepper = Stepper(task.trained)
+        self.start = loaded_weights(task.blueprint)
+        """What this job's own `init` loaded. `run` may be one that it has taken over."""
+        self.hyperparameters = {
+            slot.path: float(self.engine.copy("slots", slot.path))
+            for slot in task.slots
+            if is_hyperparameter(slot)
+        }
+        """By slot, the values that the code gave to `optax.inject_hyperparams`."""
+        name = from_first(secrets.token_hex(8))
+        self.run = Run(name, self.start, hyperparameters=self.hyperparameters)
         self.position = Position()
         self.restored = False
         """Whether `position` comes from a checkpoint, and no `fit` has gone on from it yet."""
-        self.reader: Reader | None = None
+        self.feed: Feed | None = None
         """The last `fit`'s, if it was given an iterator, which the next may go on reading."""
         self.folders: set[Path] = set()
         """The checkpoint folders that the job has saved into or restored from."""
-        self._programs: dict[Hashable, tuple[Program, Any]] = {}
+        self.checkpoint: str | None = None
+        """The last that it saved or restored, as `Run.resumed` names them."""
+        self.has_restored = False
+        self.driver: int | None = None
+        """The thread that is in `fit`, if one is."""
+        self._programs: dict[Hashable, tuple[Program, Study]] = {}
         self._shapes: set[Hashable] = set()
 
-    def go_on_from(self, steps: int, seed: int, plan: Plan, position: Position) -> None:
+    @property
+    def steps(self) -> int:
+        """The steps that are known to be done."""
+        return self.stepper.steps
+
+    def go_on_from(self, seed: int, plan: Plan, position: Position) -> None:
         """Take up a checkpoint's run. The caller then replaces all of the engine's arrays."""
         if seed != self.task.task.seed:  # An engine's programs have their seed compiled in.
             self.task = self.task.with_seed(seed)
@@ -42,57 +76,110 @@ class Job:
             self.engine = start(self.task, plan)
         elif plan != self.plan:
             self._programs.clear()
-        self.steps, self.plan, self.position = steps, plan, position
-        self.restored, self.reader = True, None
+        before, self.plan, self.position = self.plan, plan, position
+        if before.microbatches == 1:
+            self.warn_of_interaction()
+        self.restored = self.has_restored = True
+        if self.feed is not None and self.feed.reader.position.batches:
+            self.feed = None
 
-    def place(self, batch: Any) -> Placed:
+    def warn_of_interaction(self) -> None:
+        """The plan may have been made by hand or for another loss, so its notes do not tell."""
+        count = self.plan.microbatches
+        if count > 1 and (reason := example_study(self.task).reason):
+            warnings.warn(
+                f"The rows interact: {reason}. With microbatches={count} the loss is the "
+                "row-weighted mean of the micro-batches' losses, which is not the whole batch's. "
+                "Use microbatches=1 for that.",
+                stacklevel=3,
+            )
+
+    def receive(self, batch: Any) -> Incoming:
         """Check a batch and start moving it to the devices. Any thread may call this."""
-        return self.engine.place(*self.task.read(batch))
+        return Incoming.of(self.engine, *self.task.read(batch))
 
-    def check(self, batch: Placed) -> None:
+    def check(self, shape: BatchShape, training: bool = True) -> None:
         """Raise if the loss fails for a batch of this shape, before any device is asked to wait."""
-        if (batch.shape, self.plan.microbatches, True) not in self._programs:
-            self.task.study(batch.shape, True)
+        if (shape, self.plan.microbatches, training, training) not in self._programs:
+            self.task.study(shape, training)
 
-    def step(self, batch: Placed) -> Result:
-        program, aux_tree = self._program(batch, self.plan.microbatches, train=True)
-        loss, *aux, norm = program(batch, self.steps)
-        self.steps += 1
-        return Result(loss, aux_tree(aux), norm, batch.shape.rows)
+    def step(self, batch: Placed, after: Position | None = None, training: bool = True) -> Attempt:
+        """Dispatch a step. With `after`, it is one of `fit`'s, and ends at that position.
 
-    def evaluate(self, batch: Placed, microbatches: int | None = None) -> Result:
-        program, aux_tree = self._program(
-            batch, microbatches or self.plan.microbatches, train=False
-        )
-        loss, *aux = program(batch, self.steps)
-        return Result(loss, aux_tree(aux), None, batch.shape.rows)
+        `training` is the mode that the loss runs in.
+        """
 
-    def learning_rate(self) -> float | None:
-        """The first rate that `optax.inject_hyperparams` exposes. Every process must call this."""
-        for slot in self.task.slots:
-            if slot.path.endswith("hyperparams/learning_rate") and not slot.shape:
-                return float(self.engine.copy("slots", slot.path))
-        return None
+        def on_done() -> None:
+            if after is not None:
+                self.position, self.restored = after, False
 
-    def derived(self, study: Study) -> Program:
+        program, study = self._program(batch.shape, self.plan.microbatches, True, training)
+        norm_index, scaled = 1 + len(study.whole.aux), guard.scales_loss(study.whole)
+        attempt = Attempt(program, batch, norm_index, scaled, on_done, stops=after is not None)
+        self.stepper.start(attempt)
+        return attempt
+
+    def result(self, attempt: Attempt) -> Result:
+        shape = attempt.batch.shape
+        loss, *aux, norm = attempt.outputs[: attempt.norm_index + 1]
+        _, study = self._program(shape, self.plan.microbatches, True, True)
+        return Result(loss, study.whole.aux_tree(aux), norm, shape.rows)
+
+    def evaluate(
+        self, batch: Placed, microbatches: int | None = None, number: int | None = None
+    ) -> Result:
+        """Run the loss in inference mode. For `number`, see `evaluating`."""
+        count = microbatches or self.plan.microbatches
+        program, study = self._program(batch.shape, count, False, False)
+        loss, *aux = program(batch, self._evaluation(number))
+        return Result(loss, study.whole.aux_tree(aux), None, batch.shape.rows)
+
+    def derived(self, study: Study, batch: Placed, number: int) -> Sequence[jax.Array]:
         """An evaluation of something other than the task's own loss."""
         if study not in self._programs:
             program = self.engine.program(study, self.plan.microbatches, train=False)
-            self._programs[study] = program, None
-        return self._programs[study][0]
+            self._programs[study] = program, study
+        return self._programs[study][0](batch, self._evaluation(number))
 
-    def _program(self, batch: Placed, microbatches: int, train: bool) -> tuple[Program, Any]:
-        key = (batch.shape, microbatches, train)
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, each batch with a `number` of its own draws random numbers of its own.
+
+        It gets another key, and the model's streams advance. They are put back at the end.
+        """
+        before, weights = self.engine.portions(), self.task.blueprint.trainable
+        try:
+            yield
+        finally:
+            for portion, array in before.items():
+                if portion.kind == "variables" and portion.path not in weights:
+                    self.engine.replace(portion, array)
+
+    def with_start(self, digests: dict[str, str]) -> None:
+        """Count these as loaded, if the job has yet to begin."""
+        if not self.steps and self.checkpoint is None:
+            self.start = self.start | digests
+            self.run = dataclasses.replace(self.run, start=self.start)
+
+    def _evaluation(self, number: int | None) -> Controls:
+        if number is None:
+            return Controls(self.steps)
+        return Controls(self.steps + number, Mode.ALWAYS)
+
+    def _program(
+        self, shape: BatchShape, microbatches: int, train: bool, training: bool
+    ) -> tuple[Program, Study]:
+        key = (shape, microbatches, train, training)
         if (found := self._programs.get(key)) is None:
-            study = self.task.study(batch.shape, train)
+            study = self.task.study(shape, training)
             program = self.engine.program(study, microbatches, train=train)
-            found = self._programs[key] = program, study.whole.aux_tree
-            self._count_shape(batch)
+            found = self._programs[key] = program, study
+            self._count_shape(shape)
         return found
 
-    def _count_shape(self, batch: Placed) -> None:
-        if batch.shape not in self._shapes:
-            self._shapes.add(batch.shape)
+    def _count_shape(self, shape: BatchShape) -> None:
+        if shape not in self._shapes:
+            self._shapes.add(shape)
             if len(self._shapes) == _MANY_SHAPES:
                 warnings.warn(
                     f"The batches have come in {_MANY_SHAPES} shapes, and each new shape costs a "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -11,7 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.runtime.agreement import exchange
+from meshwright.sharding.digests import summary
 from meshwright.sharding.placement import is_key
+from meshwright.task import TracedTask
+from meshwright.training.identity import Facts
+
+# The key under which the iterators of `mw.data` describe their data, at any depth of a state.
+_SOURCE = "meshwright_source"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,29 +43,57 @@ class Position:
         first = self.first if self.batches else _digest(batch)
         return Position(self.batches + 1, first, state, by_fit)
 
+    def of_all(self) -> "Position":
+        """With every process's state, if each reads data of its own. All must call this."""
+        if len(set(exchange(summary(self.state)))) == 1:
+            return self
+        return dataclasses.replace(self, state={"processes": exchange(self.state)})
+
+    def own(self) -> "Position":
+        """The reverse. Under another count of processes, no state is any process's."""
+        if not self.state or "processes" not in self.state:
+            return self
+        states = self.state["processes"]
+        same = len(states) == jax.process_count()
+        return dataclasses.replace(self, state=states[jax.process_index()] if same else None)
+
 
 class Reader(Iterator[tuple[Any, Position]]):
     """Each batch with the position after it, which stays true however far a thread reads ahead."""
 
-    def __init__(self, source: Iterable[Any]) -> None:
+    def __init__(self, source: Iterable[Any], task: TracedTask) -> None:
         self._iterator: Any = iter(source)
         self._rest: Iterator[Any] = self._iterator
+        self._task = task
         self.position = Position()
 
     def reads(self, source: Iterable[Any]) -> bool:
         """Whether `source` is the very iterator that this one has been reading."""
         return source is self._iterator
 
+    @functools.cached_property
+    def facts(self) -> Facts:
+        """What tells these data from others: our readers' own account, or else only the rows."""
+        head = self._peek()
+        sources = list({summary(each): each for each in _sources(self._state())}.values())
+        found = {
+            f"{name} of source {number}" if number > 1 else name: text
+            for number, source in enumerate(sources, 1)
+            for name, text in source.items()
+        }
+        if head:
+            found["rows in a batch"] = str(self._task.read(head[0])[0].rows)
+        return found
+
     def __next__(self) -> tuple[Any, Position]:
+        _ = self.facts  # They are those of the first batch.
         batch = next(self._rest)
         self.position = self.position.after(batch, self._state(), by_fit=True)
         return batch, self.position
 
     def starts_like(self, position: Position) -> bool:
         """Whether these data begin as those of `position` did. Ask before reading."""
-        head = list(itertools.islice(self._iterator, 1))
-        self._rest = itertools.chain(head, self._iterator)
-        return any(_digest(batch) == position.first for batch in head)
+        return bool(self.facts) and any(_digest(batch) == position.first for batch in self._peek())
 
     def seek(self, position: Position) -> None:
         """Go to `position`: at once if the iterator takes a state, and otherwise by reading."""
@@ -69,9 +105,13 @@ class Reader(Iterator[tuple[Any, Position]]):
 
     def at_end(self) -> bool:
         """Whether no batch is left."""
+        return not self._peek()
+
+    def _peek(self) -> list[Any]:
+        """The next batch, if there is one, which is still to be read."""
         head = list(itertools.islice(self._rest, 1))
         self._rest = itertools.chain(head, self._rest)
-        return not head
+        return head
 
     def _state(self) -> Any:
         """As JSON, or `None` if it has no such form. Grain's `DataLoader` gives it as bytes."""
@@ -93,6 +133,14 @@ class Reader(Iterator[tuple[Any, Position]]):
             self._iterator.set_state(before)
             return False
         return True
+
+
+def _sources(state: Any) -> Iterator[Facts]:
+    if isinstance(state, dict) and _SOURCE in state:
+        yield state[_SOURCE]
+    elif isinstance(state, dict | list):
+        for inner in state.values() if isinstance(state, dict) else state:
+            yield from _sources(inner)
 
 
 def _digest(batch: Any) -> str:

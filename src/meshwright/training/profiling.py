@@ -13,8 +13,9 @@ import jax
 from meshwright.errors import Error
 from meshwright.planner.plan import Plan
 from meshwright.planner.printing import human_seconds
-from meshwright.training.fit import Options, Record, fit
+from meshwright.training.fit import fit
 from meshwright.training.job import Job
+from meshwright.training.loop import Options, Record
 from meshwright.training.result import Result
 
 _TRACED_STEPS = 3

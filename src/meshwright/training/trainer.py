@@ -1,19 +1,25 @@
 """The trainer: a task, running under a plan."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
 from meshwright.errors import whole_number
 from meshwright.planner import search
 from meshwright.planner.plan import Plan
+from meshwright.runtime.agreement import exchange
+from meshwright.runtime.engine import Placed
 from meshwright.task import Task, traced
+from meshwright.training.assigning import ReadOnly, assign
 from meshwright.training.checkpoints import folders
 from meshwright.training.evaluation import evaluate_all, is_data_set
-from meshwright.training.fit import Options, fit
+from meshwright.training.fit import fit
 from meshwright.training.job import Job
+from meshwright.training.loop import Options
 from meshwright.training.profiling import fit_profiled
 from meshwright.training.result import Result
 
@@ -28,26 +34,38 @@ class Trainer:
     def __init__(self, task: Task, plan: Plan | None = None) -> None:
         if plan is not None and not isinstance(plan, Plan):
             raise TypeError(f"plan must be an mw.Plan from mw.plan, not {type(plan).__name__}.")
-        self._job = Job(traced(task), plan or search.plan(task))
+        self._running = Job(traced(task), plan or search.plan(task))
+        self._running.warn_of_interaction()
+
+    @property
+    def _job(self) -> Job:
+        """The job, with no step in flight. The thread that reads `fit`'s data takes it as it is."""
+        if self._running.driver in (None, threading.get_ident()):
+            self._running.stepper.settle()
+        return self._running
 
     @property
     def plan(self) -> Plan:
-        return self._job.plan
+        return self._running.plan
 
     @property
     def steps(self) -> int:
-        """The number of steps done."""
+        """The number of steps done. One that was not finite does not count."""
         return self._job.steps
 
     @property
     def variables(self) -> Mapping[str, jax.Array]:
         """Each variable by path, where it lies. The next step reuses these arrays' memory."""
-        return self._job.engine.variables
+        return ReadOnly(self._job.engine.variables)
 
     @property
     def slots(self) -> Mapping[str, jax.Array]:
         """Each array of the optimizer's state by its path there, such as `0/mu/head/kernel`."""
-        return self._job.engine.slots
+        return ReadOnly(self._job.engine.slots)
+
+    def assign(self, arrays: Mapping[str, ArrayLike]) -> None:
+        """Replace variables by path. Each keeps its shape, type and layout, and its slots."""
+        assign(self._job, arrays)
 
     def model(self) -> Any:
         """A copy of the model in the user's own type, gathered whole on every process."""
@@ -56,9 +74,10 @@ class Trainer:
         return model.frame.build(arrays)
 
     def step(self, batch: Any) -> Result:
-        """Train on one batch. A batch that is refused changes nothing."""
-        job = self._job
-        result = job.step(job.place(batch))
+        """Train on one batch. One that is refused, or whose step is not finite, changes nothing."""
+        # Settling may launch a program, which must come at the same point on every process.
+        job = self._running if jax.process_count() == 1 else self._job
+        result = job.result(job.step(_agreed(job, batch)))
         job.position = job.position.after(batch)
         return result
 
@@ -69,7 +88,7 @@ class Trainer:
         """
         if is_data_set(self._job, batch):
             return evaluate_all(self._job, batch)
-        return self._job.evaluate(self._job.place(batch))
+        return self._job.evaluate(_agreed(self._job, batch))
 
     def save(
         self, folder: str | os.PathLike[str], *, keep: int | None = 3, wait: bool = True
@@ -106,23 +125,27 @@ class Trainer:
         eval_batches: Iterable[Any] | None = None,
         eval_every: int | None = None,
         on_step: Callable[[int, Result], object] | None = None,
+        log: Callable[[dict[str, Any]], object] | None = None,
         prefetch: int = 2,
         progress: bool = True,
         profile: str | os.PathLike[str] | None = None,
     ) -> list[dict[str, Any]]:
-        """Train on `batches`, and stop with an error if the loss is not finite.
+        """Train on `batches`, and stop with an error at a step that is not finite.
 
         Args:
             batches: Any iterable of batches, such as a list, a generator or a Grain data set.
             steps: The value of `self.steps` at which to stop. By default, when the batches end.
             checkpoints: A folder to resume from, and to save into: in the background as training
                 runs, after the last step, and before exiting on SIGTERM or Ctrl-C. Pass the data
-                from their start each time; those already trained on are skipped.
+                from their start each time; those already trained on are skipped. The
+                checkpoints of a run with other starting weights or data are refused.
             save_every: Save after every so many steps. By default, every ten minutes.
             keep: How many checkpoints stay in the folder. `None` keeps all.
             eval_batches: A data set to evaluate after the last step.
             eval_every: Also evaluate it after every so many steps.
-            on_step: Called with the step's number, from 1, and its result.
+            on_step: Called with the step's number, from 1, and its result, before the next step
+                is dispatched.
+            log: Called on the first process with each step's record, while the next step runs.
             prefetch: How many batches another thread reads ahead. With 0 there is no thread.
             progress: Whether the first process shows a progress bar on standard error.
             profile: A folder for a Perfetto trace of the three steps after the first. The measured
@@ -134,8 +157,25 @@ class Trainer:
         """
         folder = None if checkpoints is None else folders.locate(checkpoints)
         options = Options(
-            steps, folder, save_every, keep, eval_batches, eval_every, on_step, prefetch, progress
+            steps=steps,
+            checkpoints=folder,
+            save_every=save_every,
+            keep=keep,
+            eval_batches=eval_batches,
+            eval_every=eval_every,
+            on_step=on_step,
+            log=log,
+            prefetch=prefetch,
+            progress=progress,
         )
         if profile is None:
             return fit(self._job, batches, options)
         return fit_profiled(self._job, batches, options, profile)
+
+
+def _agreed(job: Job, batch: Any) -> Placed:
+    """The batch on the devices, once every process is known to have the same."""
+    incoming = job.receive(batch)
+    if len(set(exchange(incoming.digest))) > 1:
+        incoming.require_same()
+    return incoming.placed()

@@ -104,9 +104,8 @@ def _compare(
     arrays = {path: job.engine.copy("variables", path) for path in model.shapes}
     # Accelerators otherwise round the inputs of float32 products, and each plan in its own way.
     with jax.default_matmul_precision("highest"):
-        placed = job.place(batch)
-        study = found.study(placed.shape, training)
-        loss = float(job.engine.program(study, plan.microbatches, train=True)(placed, 0)[0])
+        loss = float(job.step(job.receive(batch).placed(), training=training).outputs[0])
+        job.stepper.settle()
         oracle = Oracle(task, model.frame, arrays, model.trainable, found.trained, training)
         expected_loss, expected = oracle(*found.read(batch), microbatches)
     pairs = zip(found.trained, found.slots, strict=True)

@@ -77,7 +77,8 @@ def test_a_damaged_later_step_does_not_push_out_a_good_one(trainer, tmp_path):
     (tmp_path / "000002-step-2").rename(tmp_path / "000002-step-9")
     (tmp_path / "000002-step-9" / "checkpoint.json").unlink()
     trainer.save(tmp_path, keep=1)
-    assert [path.name for path in tmp_path.iterdir()] == ["000003-step-2"]
+    # With no record it may be anyone's, so it stays.
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["000002-step-9", "000003-step-2"]
 
 
 def test_a_half_written_checkpoint_is_passed_over(new_trainer, tmp_path, monkeypatch):
@@ -89,7 +90,7 @@ def test_a_half_written_checkpoint_is_passed_over(new_trainer, tmp_path, monkeyp
     with monkeypatch.context() as patch:  # What a kill after the weights would leave.
         patch.setattr(store, "merge", lambda *given: (shutil.copytree(run, killed), merge(*given)))
         trainer.save(run)
-    assert len(list(killed.iterdir())) == 2
+    assert len(list(killed.glob("*-step-*"))) == 2
 
     trainer.restore(killed)
     assert trainer.steps == 1
@@ -130,10 +131,10 @@ def test_another_tasks_checkpoint_is_refused(trainer, new_trainer, tmp_path, oth
 def test_a_later_format_is_refused_and_not_taken_for_damage(trainer, tmp_path):
     record, sums = (tmp_path / "000002-step-2" / name for name in ("checkpoint.json", "SHA256SUMS"))
     old = record.read_bytes()
-    record.write_text(json.dumps({"format_version": 2}))
+    record.write_text(json.dumps({"format_version": 3}))
     digests = (hashlib.sha256(text).hexdigest() for text in (old, record.read_bytes()))
     sums.write_text(sums.read_text().replace(*digests))
-    with pytest.raises(mw.Error, match=r"format version 2.*Upgrade"):
+    with pytest.raises(mw.Error, match=r"format version 3.*Upgrade"):
         trainer.restore(tmp_path)
 
 
@@ -147,40 +148,26 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
+@pytest.mark.filterwarnings("ignore:Step 4 was not saved")  # If the failure shows a step late.
 @pytest.mark.parametrize("room", [0, 300, 1500])
 def test_a_write_that_fails_costs_no_checkpoint(trainer, tmp_path, room):
     with pytest.raises(mw.Error, match="Step 2 was not saved"), files_limited_to(room):
         trainer.save(tmp_path, keep=1)
-    with pytest.raises(mw.Error, match="Step 3 was not saved"), files_limited_to(room):
+    with (
+        pytest.raises(mw.Error, match="Step 3 was not saved"),
+        files_limited_to(room),
+    ):
         trainer.fit(resumable.batches(), 50, tmp_path, save_every=1, keep=1, progress=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["000001-step-1", "000002-step-2"]
     trainer.save(tmp_path)
 
 
-def test_a_loss_that_is_not_finite_costs_no_checkpoint(new_trainer, tmp_path):
-    batches = list(resumable.batches(4))
-    batches[2]["x"][0] = np.nan
-    trainer = new_trainer()
-    with pytest.raises(mw.Error, match="nan at step 3"):
-        trainer.fit(batches, checkpoints=tmp_path, save_every=1, keep=1, progress=False)
+def test_weights_that_are_not_finite_cost_no_checkpoint(trainer, tmp_path):
+    trainer.assign({"tied": np.full((4, 4), np.inf)})
     with pytest.raises(mw.Error, match=r"not finite in .*'tied'"):
         trainer.save(tmp_path, keep=1)
     trainer.restore(tmp_path)
-    assert trainer.steps == 2
-
-
-def test_nor_does_a_finite_loss_whose_gradient_is_not(new_trainer, tmp_path):
-    task = mw.Task(
-        lambda: np.ones(1, np.float32),
-        lambda w, x: ((w * x) ** 0.5).mean(),
-        optax.sgd(0.1),
-        np.ones(2),
-    )
-    trainer = new_trainer(task)
-    with pytest.raises(mw.Error, match=r"Step 2 was not saved.*not finite"):
-        trainer.fit([np.ones(2), np.zeros(2)], None, tmp_path, save_every=1, keep=1)
-    trainer.restore(tmp_path)
-    close(trainer.model(), [0.95])
+    assert np.isfinite(trainer.model()["tied"]).all()
 
 
 def test_bad_arguments_are_refused_before_any_step(new_trainer, tmp_path):

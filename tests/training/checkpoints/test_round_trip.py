@@ -135,6 +135,7 @@ def test_the_run_keeps_its_microbatches_unless_they_are_pinned(
         assert trainer.plan.microbatches == 4
 
 
+@pytest.mark.filterwarnings("ignore:The rows interact")
 @pytest.mark.parametrize("interacts", [True, False])
 def test_the_notes_describe_the_kept_microbatches(interacts, tmp_path):
     def loss(model, x, key):
@@ -157,7 +158,7 @@ def test_plain_orbax_reads_a_cut_stack_as_one_array(new_trainer, tmp_path):
     tree = ocp.PyTreeCheckpointer().restore(tmp_path / "000001-step-0" / "arrays")
     jax.tree.map(np.testing.assert_array_equal, tree["variables"], trainer.model())
     record = json.loads((tmp_path / "000001-step-0" / "checkpoint.json").read_text())
-    assert (record["format_version"], record["plan"]["stages"]) == (1, 2)
+    assert (record["format_version"], record["plan"]["stages"]) == (2, 2)
 
 
 def wide_task():

@@ -16,6 +16,7 @@ from meshwright.models.hub.lineage import Mark
 from meshwright.models.hub.variables import weight_type
 from meshwright.runtime import agreement
 from meshwright.task import Task
+from meshwright.training.trainer import Trainer
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -86,6 +87,10 @@ def export(
             # Gathering takes every process, even once the first has failed to write.
             for path in pending if jax.process_count() > 1 else ():
                 contents.gather(path)
+    if isinstance(model, Trainer) and model._job.folders:
+        from meshwright.training.checkpoints.saving import note_export  # Orbax is slow to load.
+
+        note_export(model._job)
 
 
 def _shards(shapes: Shapes, limit: int) -> dict[str, Shapes]:

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from meshwright.errors import Error
@@ -11,7 +12,7 @@ from meshwright.training.checkpoints.sums import flush
 
 Folder = str | os.PathLike[str]
 
-_NAME = re.compile(r"(\d+)-step-(\d+)", re.ASCII)
+_NAME = re.compile(r"(\d{6,})-step-(\d+)", re.ASCII)
 # Nothing under such a name is ever read: it is half written, or half deleted.
 _DRAFT = re.compile(rf"\.{_NAME.pattern}\.[0-9a-f]{{8}}", re.ASCII)
 
@@ -62,11 +63,11 @@ def new_draft(folder: Path, step: int) -> Path:
     return draft
 
 
-def commit(draft: Path, keep: int | None) -> None:
-    """Turn a draft into a checkpoint in one atomic step, and only then remove old ones."""
+def commit(draft: Path, keep: int | None, is_own: Callable[[Path], bool]) -> None:
+    """Turn a draft into a checkpoint in one atomic step, and only then remove its run's oldest."""
     draft.rename(draft.with_name(draft.stem.removeprefix(".")))
     flush(draft.parent)
-    for old in checkpoints(draft.parent)[keep:] if keep else ():
+    for old in list(filter(is_own, checkpoints(draft.parent)))[keep:] if keep else ():
         discard(old.rename(_draft(old)))
 
 

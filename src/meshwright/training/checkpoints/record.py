@@ -7,17 +7,18 @@ from typing import Any
 
 from meshwright.errors import Error
 from meshwright.planner import plan_file
+from meshwright.sharding.digests import summary
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints.shards import state_shapes
 from meshwright.training.checkpoints.sums import DamagedError
+from meshwright.training.identity import Run
 from meshwright.training.job import Job
 from meshwright.training.position import Position
+from meshwright.training.stepping import LossScale
 
-FORMAT = 1
+FORMAT = 2
 FILE = "checkpoint.json"
 ARRAYS = "arrays"
-
-_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,15 +29,27 @@ class Record:
     seed: int
     microbatches: int
     data: Position
+    run: Run
+    loss_scale: LossScale
     arrays: dict[str, dict[str, str]]
     plan: dict[str, Any]
 
+    @property
+    def name(self) -> str:
+        return f"{self.run.id}:{self.step}"
+
     @classmethod
     def of(cls, job: Job) -> "Record":
-        plan, seed = job.plan, job.task.task.seed
-        arrays = _arrays(job.task)
+        """Every process must call this."""
         return cls(
-            job.steps, seed, plan.microbatches, job.position, arrays, plan_file.to_json(plan)
+            step=job.steps,
+            seed=job.task.task.seed,
+            microbatches=job.plan.microbatches,
+            data=job.position.of_all(),
+            run=job.run,
+            loss_scale=job.stepper.scale,
+            arrays=describe_arrays(job.task),
+            plan=plan_file.to_json(job.plan),
         )
 
     def write(self, checkpoint: Path) -> None:
@@ -47,8 +60,10 @@ class Record:
     def read(cls, checkpoint: Path) -> "Record":
         try:
             fields = json.loads((checkpoint / FILE).read_bytes())
-            if (version := fields.pop("format_version")) == FORMAT:
-                return cls(**fields | {"data": Position(**fields["data"])})
+            if (version := fields.pop("format_version")) in (1, FORMAT):
+                fields = _from_format_1(fields) if version == 1 else fields
+                parts = {"data": Position, "run": Run, "loss_scale": LossScale}
+                return cls(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedError(f"'{FILE}' cannot be read ({error!r})") from None
         raise Error(
@@ -56,25 +71,16 @@ class Record:
             f"reads up to {FORMAT}. Upgrade Meshwright."
         )
 
-    def require_fit(self, task: TracedTask, checkpoint: Path, advice: str) -> None:
-        """Raise `Error`, with the paths that differ, unless the task has just these arrays."""
-        here = _arrays(task)
-        for kind, what in (("variables", "model"), ("slots", "optimizer, or other frozen paths")):
-            saved, own = self.arrays[kind], here[kind]
-            lines = [
-                f"  '{path}': {saved.get(path, 'missing')} there, {own.get(path, 'missing')} here"
-                for path in saved | own
-                if saved.get(path) != own.get(path)
-            ]
-            if len(lines) > _SHOWN:
-                lines[_SHOWN:] = [f"  and {len(lines) - _SHOWN} more"]
-            if lines:
-                heading = f"The checkpoint '{checkpoint}' is of another {what}:"
-                raise Error("\n".join([heading, *lines, advice]))
 
-
-def _arrays(task: TracedTask) -> dict[str, dict[str, str]]:
+def describe_arrays(task: TracedTask) -> dict[str, dict[str, str]]:
+    """A task's arrays, as a record gives them."""
     found: dict[str, dict[str, str]] = {"variables": {}, "slots": {}}
     for (kind, path), array in state_shapes(task).items():
         found[kind][path] = f"{array.dtype}{list(array.shape)}"
     return found
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 names no run, so checkpoints that agree in all that it says count as one's."""
+    run = summary([fields["seed"], fields["data"]["first"], fields["arrays"]])
+    return fields | {"run": {"id": run, "start": None}, "loss_scale": {}}

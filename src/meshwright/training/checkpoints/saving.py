@@ -6,6 +6,7 @@ same calls here in the same order.
 
 import concurrent.futures.thread
 import contextlib
+import functools
 import sys
 import threading
 import warnings
@@ -19,9 +20,11 @@ import numpy as np
 from meshwright.errors import Error, listing
 from meshwright.runtime.agreement import from_first, together
 from meshwright.task import TracedTask
-from meshwright.training.checkpoints import folders, shards, store, sums
+from meshwright.training.checkpoints import folders, lock, shards, store, sums
+from meshwright.training.checkpoints.matching import match
 from meshwright.training.checkpoints.record import ARRAYS, FILE, Record
 from meshwright.training.checkpoints.shards import Name, Shards
+from meshwright.training.identity import Run
 from meshwright.training.job import Job
 
 # These releases start no thread once the main one has ended, so a save could not outlive it.
@@ -34,21 +37,36 @@ _in_flight: list[concurrent.futures.Future[None]] = []
 def start(job: Job, folder: Path, keep: int | None) -> None:
     """Start saving. The job may take its next step at once."""
     settle()
-    name = None
-    with together():
-        if jax.process_index() == 0:
-            if folder not in job.folders:
-                _check_earlier_run(job, folder)
-            name = folders.new_draft(folder, job.steps).name
-    draft = folder / from_first(name)
-    job.folders.add(folder)
-    arrays = shards.snapshot(job.task, job.engine)
-    _in_flight.append(_writer.submit(_save, job.task, draft, Record.of(job), arrays, keep))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lock.holding(job, folder))
+        name = None
+        with together():
+            if jax.process_index() == 0:
+                if folder not in job.folders:
+                    _check_earlier_run(job, folder)
+                name = folders.new_draft(folder, job.steps).name
+        draft = folder / from_first(name)
+        job.folders.add(folder)
+        arrays = shards.snapshot(job.task, job.engine)
+        job.run = job.run.with_sources(shards.weight_digests(job.task, job.run, arrays))
+        record = Record.of(job)
+        job.checkpoint = record.name
+        _in_flight.append(
+            _writer.submit(_save, job.task, draft, record, arrays, keep, stack.pop_all())
+        )
 
 
-def failed() -> bool:
-    """Whether this process already knows that `finish` will raise."""
-    return any(save.done() and save.exception() is not None for save in _in_flight)
+def note_export(job: Job) -> None:
+    """Let the weights as they are now count as the run's source in its later checkpoints."""
+    weights = shards.snapshot(job.task, job.engine, ("variables",))
+    job.run = job.run.with_sources(shards.weight_digests(job.task, job.run, weights))
+
+
+def check() -> None:
+    """Raise if this process already knows that `finish` will."""
+    for save in _in_flight:
+        if save.done():
+            save.result()
 
 
 def wait_alone() -> None:
@@ -73,10 +91,10 @@ def settle() -> None:
 
 
 def _check_earlier_run(job: Job, folder: Path) -> None:
-    """Saving removes old checkpoints, so it matters whose they are."""
+    """A resume takes the newest checkpoint, so it matters whose that was."""
     for newest in folders.checkpoints(folder)[:1]:
         with contextlib.suppress(sums.DamagedError):
-            Record.read(newest).require_fit(job.task, newest, "Save into another folder.")
+            match(Record.read(newest), job.task, newest, "Save into another folder.")
         if folders.step_of(newest) > job.steps:
             warnings.warn(
                 f"'{folder}' holds step {folders.step_of(newest)} of an earlier run, and step "
@@ -85,8 +103,20 @@ def _check_earlier_run(job: Job, folder: Path) -> None:
             )
 
 
+def _is_of(run: Run, checkpoint: Path) -> bool:
+    try:
+        return Record.read(checkpoint).run.id == run.id
+    except Error:  # What does not say whose it is may be anyone's.
+        return False
+
+
 def _save(
-    task: TracedTask, draft: Path, record: Record, arrays: dict[Name, Shards], keep: int | None
+    task: TracedTask,
+    draft: Path,
+    record: Record,
+    arrays: dict[Name, Shards],
+    keep: int | None,
+    locked: contextlib.ExitStack,
 ) -> None:
     first, names = jax.process_index() == 0, list(arrays)
     try:
@@ -100,12 +130,13 @@ def _save(
                 store.merge(draft / ARRAYS, names)
                 record.write(draft)
                 sums.seal(draft, FILE)
-                folders.commit(draft, keep)
+                folders.commit(draft, keep, functools.partial(_is_of, record.run))
             elif first:
                 raise Error("another process did not write its part")
     finally:
         if first:
             folders.discard(draft)
+        locked.close()
         # When one process ends, the launcher ends all, so none may finish before the commit.
         store.barrier(f"{draft.name} ended")
 

@@ -2,16 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from meshwright.frontends.base import is_inexact
+from meshwright.runtime.agreement import exchange
 from meshwright.runtime.engine import Engine, Portion
+from meshwright.sharding.digests import added, block_digest
 from meshwright.sharding.layouts import Shape
 from meshwright.sharding.placement import is_key
 from meshwright.task import TracedTask
+from meshwright.training.identity import Run
 
 Name = tuple[str, str]
 """An array's kind, "variables" or "slots", and its path."""
@@ -36,10 +41,13 @@ def state_shapes(task: TracedTask) -> dict[Name, Any]:
     return variables | {("slots", slot.path): slot for slot in task.slots}
 
 
-def snapshot(task: TracedTask, engine: Engine) -> dict[Name, Shards]:
+def snapshot(
+    task: TracedTask, engine: Engine, kinds: Collection[str] = ("variables", "slots")
+) -> dict[Name, Shards]:
     """Copy to the host the blocks that this process writes. Empty arrays have none."""
     shapes, found = state_shapes(task), dict[Name, Shards]()
-    arrays = {portion: _plain(x) for portion, x in engine.portions().items() if x.size}
+    held = engine.portions()
+    arrays = {portion: _plain(x) for portion, x in held.items() if x.size and portion.kind in kinds}
     mine = {portion: _to_write(x, turn) for turn, (portion, x) in enumerate(arrays.items())}
     for shards in mine.values():
         for shard in shards:
@@ -52,6 +60,24 @@ def snapshot(task: TracedTask, engine: Engine) -> dict[Name, Shards]:
         tile = tuple(map(math.gcd, tile, so_far.tile))
         found[name] = Shards(shape, array.dtype, tile, so_far.blocks | blocks)
     return found
+
+
+def weight_digests(task: TracedTask, run: Run, arrays: Mapping[Name, Shards]) -> list[str]:
+    """Digests of a snapshot's weights, in each type that an export may store. All must call this.
+
+    They cover what the run loaded at its start, as its `init` would load that from an export.
+    """
+    names = [("variables", path) for path in sorted(run.start or task.trained)]
+    weights = [arrays[name] for name in names if name in arrays and is_inexact(arrays[name])]
+    own = [
+        added(
+            block_digest(block, [start for start, _ in box], array.shape, dtype) * (2 * i + 1)
+            for i, array in enumerate(weights)
+            for box, block in array.blocks.items()
+        )
+        for dtype in (None, jnp.bfloat16, np.float16)
+    ]
+    return [f"{added(shares):016x}" for shares in zip(*exchange(own), strict=True)]
 
 
 def wanted(engine: Engine) -> dict[Name, set[Box]]:
@@ -78,7 +104,9 @@ def _like(old: jax.Array, portion: Portion, blocks: Blocks) -> jax.Array:
     plain = _plain(old)
     # On CPU a device may adopt the host's buffer, and replicas must not share what a step donates.
     buffers = [
-        jax.device_put(blocks[_box(portion, shard.index, plain.shape)].copy(), shard.device)
+        jax.device_put(
+            np.array(blocks[_box(portion, shard.index, plain.shape)], plain.dtype), shard.device
+        )
         for shard in plain.addressable_shards
     ]
     new = jax.make_array_from_single_device_arrays(
