@@ -74,6 +74,9 @@ def test_a_folder_is_tuned_resumed_measured_and_exported(command, encode, tmp_pa
         ("train base --data notes.txt --tokenizer .", "has no tokenizer.json"),
         ("train base --data notes.txt --export notes.txt/out", "Cannot export"),
         ("train base --data notes.txt --compute-dtype int8", "no floating-point type"),
+        ("train base --data notes.txt --batch 1000000000", "past the limit of 1,048,576"),
+        ("plan gpt-tiny --sequence 1000000000", "past the limit of 16,777,216"),
+        ("plan base --image-size 1000000", "past the limit of 8,192"),
         ("train ./absent --data notes.txt", "No folder 'absent'"),
     ],
 )
@@ -90,8 +93,10 @@ def test_analysis_reads_only_the_configuration(command, encode, tmp_path):
     assert json.loads(out)["parameters"] == (32 + 8) * 4 + 12 * 4**2 + 13 * 4 + 2 * 4
 
 
-def test_a_classifier_gets_a_head_and_labels_for_the_folder_s_classes(command, tmp_path):
-    config = mw.models.ResNetConfig(stem_width=4, widths=(4,), depths=(1,), bottleneck=False)
+def save_classifier_and_images(tmp_path, classes=1000):
+    config = mw.models.ResNetConfig(
+        stem_width=4, widths=(4,), depths=(1,), bottleneck=False, classes=classes
+    )
     shapes = nnx.eval_shape(lambda: mw.models.ResNet(config, rngs=nnx.Rngs(0)))
     noise = np.random.default_rng(0).random
     mw.models.save(jax.tree.map(lambda x: noise(x.shape, np.float32), shapes), "base")
@@ -99,6 +104,23 @@ def test_a_classifier_gets_a_head_and_labels_for_the_folder_s_classes(command, t
     for colour in colours:
         (tmp_path / "images" / colour).mkdir(parents=True)
         Image.new("RGB", (12, 9), colour).save(tmp_path / "images" / colour / "a.png")
+
+
+def test_a_head_that_numbers_the_same_classes_otherwise_is_kept(command, tmp_path):
+    save_classifier_and_images(tmp_path, classes=3)
+    config = json.loads((path := tmp_path / "base" / "config.json").read_text())
+    path.write_text(json.dumps(config | {"id2label": {0: "red", 1: "blue", 2: "green"}}))
+    line = "train base --data images --image-size 8 --batch 8 --learning-rate 0 --export out"
+    status, out, err = command(f"{line} {PINS}")
+    assert status == 0, err
+    assert "Read: 3 classes, 'blue', 'green', 'red'" in out
+    base, tuned = mw.models.load("base"), mw.models.load("out")
+    np.testing.assert_array_equal(tuned.head.kernel[...], base.head.kernel[...][:, [1, 2, 0]])
+    np.testing.assert_array_equal(tuned.head.bias[...], base.head.bias[...][np.array([1, 2, 0])])
+
+
+def test_a_classifier_gets_a_head_and_labels_for_the_folder_s_classes(command, tmp_path):
+    save_classifier_and_images(tmp_path)
     line = "train base --data images --image-size 8 --batch 8 --steps 2 --export out --json"
     status, out, err = command(f"{line} {PINS}")
     assert status == 0, err

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import codecs
 import gzip
 import itertools
@@ -61,6 +62,48 @@ def test_every_way_of_saving_gives_the_same_tokens(save, form):
     assert rows_of(take(1, save(SAVED[form]), rows=1, length=length)) == [TEXT.encode()]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("“It’s 5 € – a café”\n", "cp1252"),
+        ("a naïve résumé\n", "cp1252"),
+        ("Grüße aus München, schöne Straße\n", "latin-1"),
+        ("Grüße aus München, schöne Straße\n", "mac-roman"),
+        ("Dzień dobry, to jest mój pierwszy list. Dziękuję, proszę pana.\n", "cp1250"),
+        ("Привет, как дела? Это обычный текст.\n", "cp1251"),
+        ("今日は良い天気ですね。散歩に行きましょう。\n", "cp932"),
+        ("今天天气很好，我们去公园散步吧。\n", "gbk"),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+def test_a_code_page_gives_the_tokens_of_utf_8(save, text, encoding):
+    assert bytes(tokens_of(save(text.encode(encoding)))).decode() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("before", [2**18 - 1, 600_000])
+def test_the_first_accent_may_come_late(save, encoding, before):
+    text = ("Plain words, and more of the same.\n" * 20_000)[:before] + "é, said the café.\n"
+    assert bytes(tokens_of(save(text.encode(encoding)))).decode() == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "São João não é\n",
+        "20°C ± 2\n",
+        '<meta charset="windows-1251">é\n',
+        '<meta charset="utf-16">café!\n',
+        '<?xml version="1.0" encoding="UTF-16"?>é!\n',
+        "# coding: latin-1\né\n",
+        "%PDF- starts a résumé\n",
+        "\x1b[31mé\x1b[0m ~{<:Ky~} +AGE-\n",
+    ],
+)
+def test_valid_utf_8_is_read_as_such_whatever_it_says(save, text):
+    assert bytes(tokens_of(save(text))).decode() == text
+
+
 def test_each_pass_covers_all_the_files_once(save):
     paths = [save(b"abcdefg", "a.txt"), save("hijk\r\n".encode("utf-16"), "b.txt")]
     rows = rows_of(take(4, paths, rows=2, length=3))
@@ -82,7 +125,7 @@ def test_the_seed_alone_sets_the_order():
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n\r\n", "is empty"),
         (b"short\n", "has 6 tokens, and one row needs 9"),
-        ("one\r\ntwo\r\ncafé noir".encode("latin-1"), "line 3: byte 0xe9 is not valid UTF-8"),
+        ("thé\r\nété\r\n".encode() + b"caf\xe9 noir", "line 3: byte 0xe9 is not valid UTF-8"),
         ("one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
         (b"one\ntwo\x00\x00\x00\x00 and more", "line 2: .* binary"),
     ],
@@ -116,6 +159,7 @@ def test_a_folder_gives_its_text_files_in_order_without_its_litter(save):
 @pytest.mark.parametrize("end", ["\r\n", "\r\r\n", "\r"])
 def test_blocks_may_end_anywhere(save, monkeypatch, encoding, end):
     monkeypatch.setattr(files, "_BLOCK", 7)
+    monkeypatch.setattr(files, "_AFTER", 500)
     text = TEXT * 100
     saved = f"\n\n{text}{' ' * 20}\n\n".replace("\n", end).encode(encoding)
     assert bytes(tokens_of(save(saved))) == text.encode()
@@ -162,6 +206,48 @@ def test_pieces_give_the_tokens_of_the_whole_text(save, tmp_path, monkeypatch, k
     paths = [save(text.encode()), save(json.dumps({"text": "the hat"}).encode(), "a.jsonl")]
     end = tiny_tokenizers.END
     assert tokens_of(paths, tokenizer=tmp_path) == [*encode(text), end, *encode("the hat"), end]
+
+
+@pytest.mark.parametrize("form", ["{}", "<start>{}", "{}<end>", " <start>{}<end> \n"])
+def test_a_document_has_one_start_and_one_end(save, tmp_path, form):
+    encode, end = tiny_tokenizers.write(tmp_path, "sentencepiece"), tiny_tokenizers.END
+    settings = json.loads((tmp_path / "tokenizer.json").read_text())
+    start = settings["added_tokens"][0] | {"id": tiny_tokenizers.START, "content": "<start>"}
+    settings["added_tokens"].append(start)
+    save(json.dumps(settings), "tokenizer.json")
+    paths = [save(json.dumps({"text": form.format("a hat")}), "a.jsonl"), save(form.format("a\n"))]
+    assert tokens_of(paths, tokenizer=tmp_path) == [*encode("a hat"), end, *encode("a\n"), end]
+
+
+@pytest.mark.parametrize(
+    ("own", "special", "end"),
+    [
+        ({}, "<end>", 0),
+        ({"eos_token": None}, {"content": "<end>"}, 0),
+        ({"eos_token": "<start>"}, "<end>", 0),
+        ({"eos_token": "<start>", "added_tokens_decoder": {}}, "<end>", 1),
+        ({}, None, 5),
+    ],
+)
+def test_the_end_token_is_the_one_that_transformers_takes(save, tmp_path, own, special, end):
+    encode = tiny_tokenizers.write(tmp_path)
+    save(json.dumps(own), "tokenizer_config.json")
+    save(json.dumps({"eos_token": special}), "special_tokens_map.json")
+    save('{"eos_token_id": 5}', "config.json")
+    assert tokens_of(save("a hat\n"), tokenizer=tmp_path) == [*encode("a hat\n"), end]
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [
+        ({"rows": 10**9}, "rows is 1,000,000,000, past the limit of 1,048,576"),
+        ({"length": 10**9}, "length is 1,000,000,000, past the limit of 16,777,216"),
+        ({"rows": 2**20, "length": 2**15}, "values, past the limit of 17,179,869,184"),
+    ],
+)
+def test_a_batch_past_the_limit_is_refused(size, message):
+    with pytest.raises(mw.Error, match=message):
+        mw.data.text_batches(**{"rows": 1, "length": 1} | size)
 
 
 def test_tokens_are_made_once_and_again_after_an_edit_or_damage(save, monkeypatch, cache_folder):

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from meshwright import models
 from meshwright.cli import image_settings
 from meshwright.cli.recipe import Data, Recipe, Target
-from meshwright.data.images import image_classes, image_split
+from meshwright.data.images import image_folder, image_split
 from meshwright.data.order import Split
 from meshwright.data.text import text_split
 from meshwright.data.tokenizing import BYTE_VOCABULARY, BYTES, load_tokenizer, tokenizer_folder
@@ -65,12 +66,13 @@ class _Source:
     def data(self, split: Split, unit: str) -> Data:
         seed, count, held = self.recipe.seed or 0, split.training.count, split.held_out.count
         one_pass = -(-count // self.rows)
+        summary = f"Data: {count:,} {unit}, {one_pass:,} steps for each pass"
+        summary += f", and {held:,} held out" * bool(held)
         return Data(
             split.batches(self.rows, seed, evaluation=False),
             split.batches(self.rows, seed, evaluation=True) if held else None,
             _PRESET_STEPS if self.folder is None else one_pass,
-            f"Data: {count:,} {unit}, {one_pass:,} steps for each pass"
-            + f", and {held:,} held out" * bool(held),
+            "\n  ".join([summary, *split.notes]),
         )
 
 
@@ -156,20 +158,27 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
     recipe = source.recipe
     if len(recipe.files or ()) > 1:
         raise Error(f"'{source.name}' takes one folder of images, with a folder for each class.")
-    classes = image_classes(recipe.files[0]) if recipe.files else {}
+    images = image_folder(recipe.files[0]) if recipe.files else None
+    classes, labels = list(images.classes if images else ()), image_settings.labels(source.folder)
+    processor = image_settings.settings(source.folder, recipe.image_size)
     preparation = image_settings.read(source.folder, recipe.image_size)
-    new_head = bool(classes) and list(classes) != image_settings.labels(source.folder)
     config = dataclasses.replace(config, classes=len(classes) or config.classes)
 
     def data() -> Data:
-        if not classes:
+        if images is None:
             raise Error(f"Give the images to train '{source.name}' on: --data FOLDER.")
         if config.channels != 3:
             raise Error(f"'{source.name}' takes {config.channels} channels, and --data gives RGB.")
-        return source.data(image_split(classes, preparation, recipe.held_out or 0), "images")
+        return source.data(image_split(images, preparation, recipe.held_out or 0), "images")
 
     def adapt(model: Any, key: jax.Array) -> None:
-        if new_head and source.folder is not None:
+        if source.folder is None or not classes or classes == labels:
+            return
+        if sorted(classes) == sorted(labels):  # The head knows them, by other numbers.
+            order = np.array([labels.index(name) for name in classes])
+            for weight in (model.head.kernel, model.head.bias):
+                weight[...] = weight[...][..., order]
+        else:
             # From zero, a new head sends no noise back into the layers that are trained already.
             model.config = config
             model.head = nnx.Linear(
@@ -179,11 +188,11 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
                 rngs=nnx.Rngs(key),
             )
 
-    inputs = Spec((source.rows, preparation.size, preparation.size, config.channels))
+    inputs = Spec((source.rows, *preparation.shape, config.channels))
     return Target(
         task=source.task(config, inputs, Spec((source.rows,), "int32"), adapt),
         data=data,
-        describe_export=functools.partial(image_settings.write, list(classes), preparation),
+        describe_export=functools.partial(image_settings.write, classes, processor),
     )
 
 

@@ -20,7 +20,7 @@ DataFiles = Annotated[
     typer.Option(
         "--data",
         metavar="PATH ...",
-        help="Text files, JSON Lines or folders of them, or a folder of images.",
+        help="Text, JSON, CSV or Parquet files, folders of them, or a folder of images.",
     ),
 ]
 CpuDevices = Annotated[

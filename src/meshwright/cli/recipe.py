@@ -10,6 +10,7 @@ import meshwright as mw
 from meshwright.cli.flags import Flag, Given, group
 from meshwright.cli.pins import Pins
 from meshwright.errors import Error
+from meshwright.limits import LARGEST_IMAGE, LONGEST_SEQUENCE, MOST_ROWS, within
 
 _SHAPE = (
     Flag("rows", "--batch", int, "N", "Rows in each step's batch, over all devices.", least=1),
@@ -17,7 +18,7 @@ _SHAPE = (
     Flag("image_size", "--image-size", int, "N", "Pixels along each side of an image.", least=1),
     Flag("compute_dtype", "--compute-dtype", str, "TYPE", "float32, bfloat16 or float16."),
     Flag("tokenizer", "--tokenizer", str, "NAME", "A Hugging Face name or folder, or `bytes`."),
-    Flag("field", "--field", str, "KEY", "Where JSON Lines have their text. Default: text."),
+    Flag("field", "--field", str, "KEY", "Where records have their text. Default: text."),
 )
 _LEARNING = (
     Flag("learning_rate", "--learning-rate", float, "RATE", "The rate after warming up."),
@@ -26,6 +27,7 @@ _LEARNING = (
     Flag("seed", "--seed", int, "N", "Seeds the order, new weights and dropout.", least=0),
 )
 _SPELLINGS = {"files": "--data"} | {flag.name: flag.spelling for flag in (*_SHAPE, *_LEARNING)}
+_LIMITS = {"rows": MOST_ROWS, "sequence": LONGEST_SEQUENCE, "image_size": LARGEST_IMAGE}
 
 with_shape = group("shape", _SHAPE)
 with_learning = group("learning", _LEARNING)
@@ -50,6 +52,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.learning_rate is not None and not 0 <= self.learning_rate < math.inf:
             raise Error(f"--learning-rate {self.learning_rate} is out of range. Try 1e-4.")
+        for name, size in self.given(*_LIMITS).items():
+            within(_SPELLINGS[name], size, _LIMITS[name])
 
     def given(self, *names: str) -> Given:
         """Those of the named settings that a flag has set."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,13 +13,14 @@ import numpy as np
 
 from meshwright import disk
 from meshwright.data.documents import documents
+from meshwright.data.files import DataFile
 from meshwright.data.folders import unreadable
 from meshwright.data.order import digest
 from meshwright.data.tokenizing import Tokenizer
 from meshwright.errors import Error
 
 # Raise this when the same files would give other tokens.
-_VERSION = 2
+_VERSION = 3
 _LOCK = "lock"
 # A file holds the tokens, then JSON about them, then the length of the tokens in bytes.
 _LENGTH_BYTES = 8
@@ -26,10 +28,11 @@ _LENGTH_BYTES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """The ids of a whole text, and their digest."""
+    """The ids of a whole text, their digest, and the encoding of each file beyond ASCII."""
 
     ids: np.ndarray
     digest: str
+    encodings: Sequence[str | None] = ()
 
 
 def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> Tokens:
@@ -44,6 +47,8 @@ def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> To
             if (tokens := _mapped(file, tokenizer)) is None:
                 # These are the tokens of the files before an edit, or of a run that was killed.
                 for stale in set(folder.iterdir()) - {folder / _LOCK}:
+                    if stale.is_dir():
+                        shutil.rmtree(stale)
                     stale.unlink(missing_ok=True)
                 _write(file, paths, tokenizer, field)
                 tokens = _mapped(file, tokenizer)
@@ -57,15 +62,16 @@ def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> To
 
 
 def _write(file: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> None:
-    dtype = tokenizer.dtype
+    dtype, sources = tokenizer.dtype, [DataFile(path) for path in paths]
+    texts = (text for source in sources for text in documents(source, field, file.parent))
     with disk.replacing(file) as stream:
 
         def written() -> Iterator[bytes]:
-            for run in tokenizer.tokens(documents(paths, field)):
+            for run in tokenizer.tokens(texts):
                 stream.write(raw := run.astype(dtype).tobytes())
                 yield raw
 
-        about = {"digest": digest(written())}
+        about = {"digest": digest(written()), "encodings": [x.encoding for x in sources]}
         stream.write(json.dumps(about).encode() + stream.tell().to_bytes(_LENGTH_BYTES, "little"))
 
 

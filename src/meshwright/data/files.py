@@ -1,7 +1,9 @@
 """Reading a text file to the same lines, however it was saved, a block at a time."""
 
 import codecs
+import dataclasses
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,38 +16,37 @@ LONGEST_LINE = 16_000_000
 """In characters."""
 
 _BLOCK = 2**18
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = [f"cp{number}" for number in (874, 932, 949, *range(1250, 1258))]
+_CODE_PAGES += ["gb18030", "big5hkscs", "mac-roman"]
+# A few accents fit several code pages about as well, and this one is by far the most common.
+_PRIOR = {"cp1252": 1.25}
+# Up to the first such byte, all of these encodings agree with ASCII.
+_TELLING = re.compile(rb"[^\x01-\x7f]")
+_BEFORE, _AFTER = 2**8, 2**16
 _LINE_END = re.compile(r"\r\r\n|\r\n?")
 _CONTROL = re.compile(r"[\x00-\x06]")
 
 
-def fault(path: Path, line: int, cause: str) -> Error:
-    """The error for something wrong on a line."""
-    return Error(f"Data file '{path}', line {line}: {cause}")
+@dataclasses.dataclass
+class DataFile:
+    """A file to read. Its `encoding` is known once the reading has passed more than ASCII."""
 
+    path: Path
+    encoding: str | None = None
 
-def blocks(path: Path) -> Iterator[str]:
-    """The file's text in runs of whole lines, each line ending in `\\n`."""
-    line, length = 1, 0
-    open_line: list[str] = []
-    try:
-        for text in _decoded(path):
-            if control := _CONTROL.search(text):
-                raise fault(
-                    path,
-                    line + text.count("\n", 0, control.start()),
-                    f"the control character {control[0]!r} suggests a binary file. "
-                    "Save the file as UTF-8 text.",
-                )
+    def fault(self, line: int, cause: str, unit: str = "line") -> Error:
+        """The error for something wrong on a line, or in a row."""
+        return Error(f"Data file '{self.path}', {unit} {line}: {cause}")
+
+    def blocks(self) -> Iterator[str]:
+        """The text in runs of whole lines, each line ending in `\\n`."""
+        line, length = 1, 0
+        open_line: list[str] = []
+        for text in self.parts():
             if length + len(text.partition("\n")[0]) > LONGEST_LINE:
-                raise fault(
-                    path, line, f"it has over {LONGEST_LINE:,} characters. Break it into lines."
+                raise self.fault(
+                    line, f"it has over {LONGEST_LINE:,} characters. Break it into lines."
                 )
             whole, end, rest = text.rpartition("\n")
             if end:
@@ -53,19 +54,57 @@ def blocks(path: Path) -> Iterator[str]:
                 line, open_line, length = line + text.count("\n"), [], 0
             open_line.append(rest)
             length += len(rest)
-    except UnicodeDecodeError as error:
-        raise fault(
-            path,
-            line,
-            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}. "
-            "Save the file as UTF-8 text.",
-        ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise fault(path, line, f"the gzip data is damaged ({error}). Copy it again.") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if length:
-        yield "".join([*open_line, "\n"])
+        if length:
+            yield "".join([*open_line, "\n"])
+
+    def parts(self) -> Iterator[str]:
+        """The text with plain line ends, in parts that may end anywhere."""
+        line = 1
+        try:
+            for text in self._decoded():
+                if control := _CONTROL.search(text):
+                    raise self.fault(
+                        line + text.count("\n", 0, control.start()),
+                        f"the control character {control[0]!r} suggests a binary file. "
+                        "Save the file as UTF-8 text.",
+                    )
+                yield text
+                line += text.count("\n")
+        except UnicodeDecodeError as error:
+            raise self.fault(
+                line,
+                f"byte 0x{error.object[error.start]:02x} is not valid "
+                f"{str(self.encoding).upper()}. Save the file as UTF-8 text.",
+            ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise self.fault(line, f"the gzip data is damaged ({error}). Copy it again.") from None
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def _decoded(self) -> Iterator[str]:
+        """What precedes an undecodable byte is given before the error."""
+        with self.path.open("rb") as file:
+            packed = file.peek(2)[:2] == b"\x1f\x8b"
+            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if packed else file
+            decoder, held, self.encoding = codecs.getincrementaldecoder("ascii")(), "", None
+            while True:
+                raw = stream.read(_BLOCK)
+                if self.encoding is None and (telling := _TELLING.search(raw)):
+                    raw += stream.read(_AFTER)
+                    start = max(telling.start() - _BEFORE, 0) // 2 * 2  # UTF-16 comes in pairs.
+                    self.encoding = _encoding(raw[start : telling.end() + _AFTER])
+                    decoder = codecs.getincrementaldecoder(self.encoding)()
+                try:
+                    # Files that were joined with `cat` have a mark at each seam.
+                    text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
+                except UnicodeDecodeError as error:
+                    yield plain_line_ends(held + error.object[: error.start].decode(error.encoding))
+                    raise
+                # The rest of a line end may be in the next block.
+                held = text[len(text.rstrip("\r")) :][-2:] if raw else ""
+                yield plain_line_ends(text.removesuffix(held))
+                if not raw:
+                    return
 
 
 def plain_line_ends(text: str) -> str:
@@ -73,35 +112,18 @@ def plain_line_ends(text: str) -> str:
     return _LINE_END.sub("\n", text) if "\r" in text else text
 
 
-def _decoded(path: Path) -> Iterator[str]:
-    """Text with plain line ends. What precedes an undecodable byte is given before the error."""
-    with path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        raw, held = stream.read(max(_BLOCK, 4096)), ""
-        encoding = _encoding(raw)
-        decoder = codecs.getincrementaldecoder(encoding)()
-        while True:
-            try:
-                # Files that were joined with `cat` have a mark at each seam.
-                text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
-            except UnicodeDecodeError as error:
-                yield plain_line_ends(held + error.object[: error.start].decode(encoding))
-                raise
-            # The rest of a line end may be in the next block.
-            held = text[len(text.rstrip("\r")) :][-2:] if raw else ""
-            yield plain_line_ends(text.removesuffix(held))
-            if not raw:
-                return
-            raw = stream.read(_BLOCK)
+def _encoding(sample: bytes) -> str:
+    import chardet
 
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # UTF-8 text has no zero bytes. UTF-16 without a mark has one beside each space and newline.
-    head = raw[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 32, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    guesses = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        compat_names=False,
+        include_encodings=(*_UNICODE, *_CODE_PAGES),
+    )
+    best = max(guesses, key=lambda x: x["confidence"] * _PRIOR.get(x["encoding"] or "", 1))
+    # One bad byte rules UTF-8 out for chardet. It is to be reported, not to garble the good ones.
+    valid = sample.decode(errors="ignore")
+    good, bad = len(valid) - len(valid.encode("ascii", "ignore")), len(sample) - len(valid.encode())
+    damaged = best["encoding"] in _CODE_PAGES and good >= bad
+    return "utf-8" if damaged else best["encoding"] or "utf-8"

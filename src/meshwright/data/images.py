@@ -4,53 +4,39 @@ import concurrent.futures
 import dataclasses
 import importlib.util
 import json
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from meshwright.data.documents import File
-from meshwright.data.folders import entries, files_under, unreadable
+from meshwright.data.folders import Skipped, entries, files_under, skipped_lines, unreadable
 from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
-from meshwright.errors import Error, listing, whole_number
+from meshwright.data.preparation import Preparation, central_square
+from meshwright.errors import Error, listing
+from meshwright.limits import LARGEST_IMAGE, MOST_ROWS, within
 
-_ENDINGS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff"}
-_ENDINGS |= {".ppm", ".pgm"}
-# Pillow would otherwise try every format that it knows, and for some it starts other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_ENDINGS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"}
+_ENDINGS |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
+# Images too, so that to skip them would be to train on a part of the data.
+_UNREAD = {".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".psd", ".svg", ".tga", ".exr", ".dcm"}
+_UNREAD |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+_SPLIT = re.compile(
+    r"(.*[-_ .])?(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?|hold[-_ ]?out)"
+    r"([-_ .]?(set|data|split|images|imgs|\d+))?|(fold|split)[-_ ]?\d+",
+    re.IGNORECASE,
+)
 _SAMPLED_FILES, _SAMPLED_BYTES = 256, 2**15
 
 
 @dataclasses.dataclass(frozen=True)
-class Preparation:
-    """From an image to a model's input. The defaults are those of ImageNet's classifiers."""
+class ImageFolder:
+    """The images of each class, in order, and the other files."""
 
-    size: int = 224
-    crop: float = 0.875
-    """The share of the shorter side that the central square takes."""
-    mean: Sequence[float] = (0.485, 0.456, 0.406)
-    deviation: Sequence[float] = (0.229, 0.224, 0.225)
-
-    def read(self, path: Path) -> np.ndarray:
-        """The image in a file as float32 `[size, size, 3]`."""
-        from PIL import Image, ImageOps
-
-        try:
-            with Image.open(path, formats=_FORMATS) as opened:
-                image = _in_colour(ImageOps.exif_transpose(opened))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise Error(f"Image '{path}' cannot be read: {error}. Remove or replace it.") from None
-        shorter = int(self.size / self.crop)
-        width, height = (side * shorter // min(image.size) for side in image.size)
-        left, top = (width - self.size) // 2, (height - self.size) // 2
-        across, down = image.width / width, image.height / height
-        box = (left * across, top * down, (left + self.size) * across, (top + self.size) * down)
-        inside = (*box[:2], min(box[2], image.width), min(box[3], image.height))
-        pixels = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC, inside))
-        return np.asarray((pixels / 255 - self.mean) / self.deviation, np.float32)
+    classes: dict[str, list[Path]]
+    skipped: Skipped
 
 
 def image_batches(
@@ -72,37 +58,69 @@ def image_batches(
         held_out: The share of the images to leave out, spread evenly over the classes.
         evaluation: Give the held-out images instead, once and in order.
     """
-    preparation = Preparation(whole_number("size", size))
-    return image_split(image_classes(folder), preparation, held_out).batches(rows, seed, evaluation)
+    within("rows", rows, MOST_ROWS)
+    preparation = central_square(within("size", size, LARGEST_IMAGE))
+    return image_split(image_folder(folder), preparation, held_out).batches(rows, seed, evaluation)
 
 
-def image_classes(folder: File) -> dict[str, list[Path]]:
-    """The images of each class, in order."""
+def image_folder(folder: File) -> ImageFolder:
+    """What a folder of classes holds, once it is known to be one."""
     inside = entries(Path(folder).expanduser())
-    classes = {
-        unicodedata.normalize("NFC", path.name): list(files_under(path, _ENDINGS))
-        for path in inside
-        if path.is_dir()
-    }
+    found = {path: list(files_under(path)) for path, is_folder in inside if is_folder}
+    images = {path: [x for x in files if _is_image(x)] for path, files in found.items()}
     wanted = f"Give each class a folder, such as '{Path(folder, 'cats')}', with its images in it."
-    if loose := [path.name for path in inside if path.suffix.lower() in _ENDINGS]:
-        raise Error(f"The images {listing(loose)} in '{folder}' have no class. {wanted}")
-    if len(classes) < 2:
-        raise Error(f"'{folder}' needs two or more classes, and has {len(classes)}. {wanted}")
-    if {name.lower() for name in classes} <= _SPLITS:
-        raise Error(
-            f"The folders {listing(list(classes))} in '{folder}' look like parts of a data set, "
-            "not classes. Give the folder of the part to train on."
-        )
-    if empty := [name for name, images in classes.items() if not images]:
+    loose = [path for path, is_folder in inside if not is_folder]
+    if names := [path.name for path in loose if path.suffix.lower() in _ENDINGS | _UNREAD]:
+        raise Error(f"The images {listing(names)} in '{folder}' have no class. {wanted}")
+    _refuse_splits(folder, images)
+    if len(images) < 2:
+        raise Error(f"'{folder}' needs two or more classes, and has {len(images)}. {wanted}")
+    others = [path for files in found.values() for path in files if not _is_image(path)]
+    if unread := [path for path in others if path.suffix.lower() in _UNREAD]:
+        # A camera keeps its raw file beside the JPEG, and a converter its input.
+        twins = {path.with_suffix("") for files in images.values() for path in files}
+        if alone := [str(path) for path in unread if path.with_suffix("") not in twins]:
+            raise Error(
+                f"The images {listing(alone, 3)} are in a format that is not read. "
+                "Convert them to JPEG or PNG, or move them out."
+            )
+    if empty := [path.name for path, files in images.items() if not files]:
         raise Error(f"{listing(empty)} in '{folder}' hold no images. Add some, or move them out.")
-    return classes
+    return ImageFolder(
+        {unicodedata.normalize("NFC", path.name): files for path, files in images.items()},
+        dict.fromkeys(loose + others, "another format"),
+    )
 
 
-def image_split(classes: dict[str, list[Path]], preparation: Preparation, share: float) -> Split:
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in _ENDINGS
+
+
+def _refuse_splits(folder: File, images: dict[Path, list[Path]]) -> None:
+    """A class may be named `train` too, so one such name alone shows nothing."""
+    named = [path for path in images if _SPLIT.fullmatch(path.name)]
+    if not named:
+        return
+    below = {
+        path: {x.parts[len(path.parts)] for x in files if x.parent != path}
+        for path, files in images.items()
+    }
+    nested = [path for path in named if len(below[path]) > 1]
+    shared = any(below[a] & below[b] for a in nested for b in images if a != b)
+    most = 2 * len(named) >= len(images)
+    if len(named) == len(images) or (nested and len(named) > 1) or (shared and most):
+        best = min(nested or named, key=lambda path: "train" not in path.name.lower())
+        raise Error(
+            f"The folders {listing([path.name for path in images])} in '{folder}' look like parts "
+            f"of a data set, not classes. Give the folder of the part to train on: '{best}'."
+        )
+
+
+def image_split(folder: ImageFolder, preparation: Preparation, share: float) -> Split:
     """The images to train on, and those that are held out."""
     if importlib.util.find_spec("PIL") is None:
         raise Error("Images need an extra. Install it with: pip install 'meshwright[images]'")
+    classes = folder.classes
     paths = [path for images in classes.values() for path in images]
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), [*map(len, classes.values())])
     count = held_count(check_share(share), len(paths))
@@ -125,11 +143,13 @@ def image_split(classes: dict[str, list[Path]], preparation: Preparation, share:
                     [*threads.map(preparation.read, (paths[i] for i in chosen[numbers]))]
                 )
 
-        inputs = Column(read, (preparation.size, preparation.size, 3), np.float32)
+        inputs = Column(read, (*preparation.shape, 3), np.float32)
         targets = Column(lambda numbers: labels[chosen[numbers]], (), np.int32)
         return Examples(len(chosen), {"inputs": inputs, "targets": targets}, identity)
 
-    return Split(examples(np.delete(np.arange(len(paths)), held)), examples(held))
+    notes = [f"Read: {len(classes):,} classes, {listing(list(classes), 10)}"]
+    notes += skipped_lines(folder.skipped)
+    return Split(examples(np.delete(np.arange(len(paths)), held)), examples(held), notes)
 
 
 def _samples(paths: Sequence[Path]) -> Iterator[bytes]:
@@ -147,14 +167,3 @@ def _samples(paths: Sequence[Path]) -> Iterator[bytes]:
         except OSError as error:
             raise unreadable(path, error) from None
     yield sizes.tobytes()
-
-
-def _in_colour(image: Any) -> Any:
-    """An image in RGB, as a viewer shows it on a white page."""
-    from PIL import Image
-
-    if image.mode.startswith("I"):  # Converting would clip 16 bits to 8, not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

@@ -2,14 +2,16 @@
 
 import dataclasses
 import hashlib
+import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from meshwright.errors import Error, whole_number
+from meshwright.limits import MOST_BATCH_VALUES, MOST_ROWS, within
 from meshwright.sharding.lazy import LazyRows
 
 Batches = Iterable[dict[str, Any]]
@@ -41,13 +43,20 @@ class Examples:
 
         from meshwright.data.identity import Identified
 
+        rows = within("rows", rows, MOST_ROWS)
+        for column in self.columns.values():
+            if (values := rows * math.prod(column.row_shape)) > MOST_BATCH_VALUES:
+                raise Error(
+                    f"A batch of {rows:,} rows of shape {column.row_shape} has {values:,} values, "
+                    f"past the limit of {MOST_BATCH_VALUES:,}. Use fewer or smaller rows."
+                )
         identity = {**self.identity, "rows in a batch": str(rows)}
         order = grain.MapDataset.range(self.count)
         if seed is not None:
             order = order.shuffle(seed=whole_number("seed", seed, least=0) % 2**32).repeat()
             identity["the seed"] = str(seed)
         # An endless dataset has no remainder, but Grain overflows in counting it for a single row.
-        batched = order.batch(whole_number("rows", rows), drop_remainder=seed is not None)
+        batched = order.batch(rows, drop_remainder=seed is not None)
         # `fit` prefetches, so Grain's threads would only compete with it.
         serial = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
         batches: Batches = Identified(batched.map(self._batch).to_iter_dataset(serial), identity)
@@ -64,10 +73,11 @@ class Examples:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The examples to train on, and those that are held out."""
+    """The examples to train on, those that are held out, and what was read and skipped."""
 
     training: Examples
     held_out: Examples
+    notes: Sequence[str] = ()
 
     def batches(self, rows: int, seed: int, evaluation: bool) -> Batches:
         if not evaluation:

@@ -1,15 +1,19 @@
 """Text as batches for next-token prediction."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from meshwright.data.cache import Tokens, cached_tokens
-from meshwright.data.documents import File, data_files
+from meshwright.data.corpus import data_files
+from meshwright.data.documents import File
+from meshwright.data.folders import skipped_lines
 from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
 from meshwright.data.tokenizing import Tokenizer, load_tokenizer
-from meshwright.errors import Error, listing, whole_number
+from meshwright.errors import Error, listing
+from meshwright.limits import LONGEST_SEQUENCE, MOST_ROWS, within
 
 
 def text_batches(
@@ -29,16 +33,17 @@ def text_batches(
     shuffled anew for each pass. In a job of several processes the arrays are read on demand.
 
     Args:
-        files: Text files, JSON Lines, or folders of them. By default, Python's own help topics.
+        files: Text, JSON, CSV or Parquet files, or folders of them. By default, Python's own
+            help topics.
         tokenizer: A Hugging Face name or folder. By default, each byte of UTF-8 is a token.
-        field: Where each object in JSON Lines has its text.
+        field: Where each record of JSON, CSV or Parquet has its text.
         held_out: The share of the tokens, at the end, to leave out.
         evaluation: Give the held-out rows instead, once and in order.
 
     >>> next(iter(text_batches(rows=2, length=8)))["targets"].shape
     (2, 8)
     """
-    whole_number("rows", rows)
+    within("rows", rows, MOST_ROWS)
     split = text_split(files, length, load_tokenizer(tokenizer), field, held_out)
     return split.batches(rows, seed, evaluation)
 
@@ -47,17 +52,18 @@ def text_split(
     files: File | Iterable[File] | None, length: int, tokenizer: Tokenizer, field: str, share: float
 ) -> Split:
     """The rows of `length` tokens to train on, and those that are held out."""
-    length, share = whole_number("length", length), check_share(share)
+    length, share = within("length", length, LONGEST_SEQUENCE), check_share(share)
     if files is None:
         from pydoc_data.topics import topics
 
         source = "Python's help topics"
         ids = np.concatenate([*tokenizer.tokens([["\n".join(topics.values())]])])
-        text = Tokens(ids, digest([ids.tobytes()]))
+        text, notes = Tokens(ids, digest([ids.tobytes()])), [f"Read: {source}"]
     else:
-        paths = data_files(files)
+        paths, skipped = data_files(files, field)
         source = listing([str(path) for path in paths])
         text = cached_tokens(paths, tokenizer, field)
+        notes = [*_read_lines(paths, text.encodings), *skipped_lines(skipped)]
     tokens = text.ids
     if not len(tokens):
         raise Error(f"The text of {source} is empty. Give a file that holds text.")
@@ -75,7 +81,17 @@ def text_split(
         "the held-out share": f"{held // length:,} rows",
     }
     # The last token to train on is the first held-out input, and never a held-out target.
-    return Split(*(_windows(part, length, identity) for part in (tokens[:end], tokens[end - 1 :])))
+    training, held_out = (_windows(x, length, identity) for x in (tokens[:end], tokens[end - 1 :]))
+    return Split(training, held_out, notes)
+
+
+def _read_lines(paths: Sequence[Path], encodings: Sequence[str | None]) -> list[str]:
+    """For a summary: the files, apart by code page, since that is inferred."""
+    groups: dict[str, list[str]] = {}
+    for path, encoding in zip(paths, encodings, strict=True):
+        certain = encoding is None or encoding.startswith("utf")
+        groups.setdefault("Read" if certain else f"Read as {encoding}", []).append(str(path))
+    return [f"{how}: {listing(names, 10)}" for how, names in groups.items()]
 
 
 def _windows(tokens: np.ndarray, length: int, identity: Mapping[str, str]) -> Examples:

@@ -23,6 +23,8 @@ _PIECE, _BATCH = 2**14, 2**19
 _WORD_END = re.compile(r"(?<=[^\W_])(?=[\s\u3001\u3002\uff0c])")
 # Some tokenizers mark the start of a text. A word put before a later piece takes that mark.
 _LEAD = "a"
+# What the tokenizer classes of transformers take where no file names an end token.
+_USUAL_ENDS = {"gpt2": "<|endoftext|>", "llama": "</s>"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +74,23 @@ def load_tokenizer(name: File | None) -> Tokenizer:
     start = marked[: marked.index(plain[0])] if plain else []
     end = _end_token(path.parent, engine)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    vocabulary = 1 + max(*engine.get_vocab().values(), *start, *end, 0)
+    known = engine.get_vocab()
+    vocabulary = 1 + max(*known.values(), *start, *end, 0)
+    opening, closing = (
+        "".join(text for text, i in known.items() if [i] == x) for x in (start, end)
+    )
+
+    def bare(piece: str, first: bool, last: bool) -> tuple[str, bool, bool]:
+        """Without the spaces outside a start or an end token that the text already has."""
+        if first and opening and piece.lstrip().startswith(opening):
+            piece = piece.lstrip()
+        if last and closing and piece.rstrip().endswith(closing):
+            piece = piece.rstrip()
+        return piece, first, last
 
     def tokens(documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        for batch in _batched(itertools.chain.from_iterable(map(_pieces, documents))):
+        pieces = itertools.chain.from_iterable(map(_pieces, documents))
+        for batch in _batched(itertools.starmap(bare, pieces)):
             texts = [piece if first else _LEAD + piece for piece, first, _ in batch]
             ids: list[int] = []
             for (piece, first, last), encoded in zip(
@@ -83,12 +98,12 @@ def load_tokenizer(name: File | None) -> Tokenizer:
             ):
                 found = list(encoded.ids)
                 if first:
-                    ids += start + found
+                    ids += found if found[: len(start)] == start else start + found
                 elif found[: len(plain)] == plain:
                     ids += found[len(plain) :]
                 else:  # The piece was cut where no word ends.
                     ids += engine.encode(piece, add_special_tokens=False).ids
-                ids += end * last
+                ids += end if last and found[-1:] != end else []
             yield np.array(ids, np.int32)
 
     return Tokenizer(f"{digest} {end}", vocabulary, tokens)
@@ -111,15 +126,25 @@ def _engine(path: Path) -> Any:
 
 
 def _end_token(folder: Path, engine: Any) -> list[int]:
-    """The id that ends a document, if the folder names one."""
-    own, model = (
+    """The id that ends a document: the first that the folder names and the tokenizer has."""
+    own, special, model = (
         files.read_json(folder / name) if (folder / name).is_file() else {}
-        for name in ("tokenizer_config.json", files.CONFIG)
+        for name in ("tokenizer_config.json", "special_tokens_map.json", files.CONFIG)
     )
-    token = own.get("eos_token")
-    token = token.get("content") if isinstance(token, dict) else token
-    found = engine.token_to_id(token) if isinstance(token, str) else model.get("eos_token_id")
-    ids = found if isinstance(found, list) else [found]
+
+    def id_of(token: object) -> object:
+        token = token.get("content") if isinstance(token, dict) else token
+        return engine.token_to_id(token) if isinstance(token, str) else None
+
+    # In transformers the older file wins, unless the newer one has the list that replaced it.
+    named = (own, special) if "added_tokens_decoder" in own else (special, own)
+    numbered = model.get("eos_token_id")
+    family = str(own.get("tokenizer_class") or model.get("model_type")).lower()
+    ids = [
+        *(id_of(settings.get("eos_token")) for settings in named),
+        *(numbered if isinstance(numbered, list) else [numbered]),
+        id_of(_USUAL_ENDS.get(family.partition("tokenizer")[0])),
+    ]
     # A small model's configuration often keeps its architecture's default, which it lacks.
     return [i for i in ids if type(i) is int and i in range(engine.get_vocab_size())][:1]
 
