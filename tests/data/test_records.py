@@ -14,7 +14,13 @@ from meshwright.data import files, tables
 from meshwright.data.text import text_split
 from meshwright.data.tokenizing import BYTES
 
-TEXTS = ['Un café, "noir"; s\'il vous plaît', "two\n\nparagraphs\twith a tab", "007", "NA", "été"]
+TEXTS = [
+    'Un café, "noir"; s\'il vous plaît',
+    "two\n\n \nparagraphs\twith a tab",
+    "007",
+    "NA",
+    "été",
+]
 CLEAN = "".join(text + "\n" for text in TEXTS)
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
@@ -45,6 +51,7 @@ def text_of(paths, field="text"):
 SAVED = {
     "lines.jl": LINES,
     "lines.json": LINES,
+    "list.jsonl": json.dumps(RECORDS, indent=2),
     "list.json": json.dumps(RECORDS),
     "indented.JSON": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-16"),
     "objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
@@ -59,6 +66,7 @@ SAVED = {
     "title.csv": "My notes,\r\n,\r\n" + table() + ",\r\n \r\n\r\n",
     "quoted.csv": table(quoting=csv.QUOTE_ALL).rstrip(),
     "capitals.csv": table([(" Text ", "", ""), *((text, "", "") for text in TEXTS)]),
+    "spaces.csv": table([("id", " text"), *((" ", f" {text}") for text in TEXTS)]),
     "column.csv": table([[text] for text in ["text", *TEXTS]]),
     "column with semicolons.csv": table([[text] for text in ["text", *TEXTS]], delimiter=";"),
     "unicode.tsv": table(delimiter="\t").encode("utf-16"),
@@ -107,7 +115,7 @@ BAD = {
     "field.json": ('[\n{"body": "a"}]', "line 2: there is no field 'text', only 'body'"),
     "field.parquet": (parquet(["a"], "body"), "no field 'text', only 'body'"),
     "twice.csv": ("text,text\na,b\n", "two columns are named 'text'"),
-    "ragged.csv": ("id,text\n1,a\n2,b, c\n", "'2,b, c' has 3 cells, and the header 2"),
+    "ragged.csv": ("id,text\n1,a\n2,b, c\n", "row 3: '2,b, c' has 3 cells, and the header 2"),
     "open.csv": ('id,text\n1,"a\n2,b\n', "quote before .* is never closed"),
     "open first.csv": ('text,id\n"a,1\nb,2\n', "close each quote"),
     "header.csv": ("id,text\n", "is empty"),

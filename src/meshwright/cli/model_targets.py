@@ -177,7 +177,7 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
         if sorted(classes) == sorted(labels):  # The head knows them, by other numbers.
             order = np.array([labels.index(name) for name in classes])
             for weight in (model.head.kernel, model.head.bias):
-                weight[...] = weight[...][..., order]
+                weight.set_value(weight[...][..., order])
         else:
             # From zero, a new head sends no noise back into the layers that are trained already.
             model.config = config

@@ -28,7 +28,10 @@ class NoField(Error):
 
 
 def json_lines(file: DataFile, field: str) -> Iterator[str]:
-    """The `field` of the object on each line."""
+    """The `field` of the object on each line, unless the file is a list after all."""
+    if _Cursor(file).peek() == "[":
+        yield from json_records(file, field)
+        return
     lines = (line for run in file.blocks() for line in run[:-1].split("\n"))
     for number, line in enumerate(lines, 1):
         if line.strip():

@@ -1,10 +1,10 @@
 """The text in a column of Parquet or CSV, which PyArrow reads a batch at a time."""
 
-import contextlib
 import csv
 import dataclasses
+import re
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -20,8 +20,11 @@ LONGEST_ROW = 2**24
 
 _BLOCK, _ROWS = 2**20, 128
 _DELIMITERS, _TITLE_LINES, _HEAD = ",;\t|", 20, 2**16
-# `DataFile` lets no text hold these, so they can stand for no delimiter and mark the table's end.
-_NO_DELIMITER, _END = "\x01", "\x02"
+# `DataFile` lets no text hold these characters, so they are free to be marks.
+_NO_DELIMITER, _END, _FILL = "\x01", "\x02", "\x03"
+_BLANK = re.compile(r"\n[ \t]+(?=\n)")
+_FILLING = re.compile(f"{_FILL}(?:[{_DELIMITERS}]*{_FILL})?")
+_MISFIT = re.compile(r"Row #(?P<row>\d+): Expected \d+ columns, got (?P<cells>\d+): (?P<text>.*)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Header:
     columns: int
     text_column: int
     quotes: bool
+    indent: str
+    """The space that is typed after each delimiter, if the header has one."""
 
 
 def parquet_column(file: DataFile, field: str) -> Iterator[str]:
@@ -82,7 +87,8 @@ def csv_header(file: DataFile, field: str) -> Header:
                     raise file.fault(number + 1, f"two columns are named '{field}'. Rename one.")
                 quotes = mark != "\t" or _is_quoted(lines[number:-1])
                 delimiter = mark if len(names) > 1 else _NO_DELIMITER
-                return Header(number, delimiter, len(names), places[0], quotes)
+                spaced = places[0] and line.count(f"{mark} ") == len(names) - 1
+                return Header(number, delimiter, len(names), places[0], quotes, " " * spaced)
         above.append(max(rows.values(), key=_width))
     names = next((row for row in above if _width(row) > 1), above[0])
     raise NoField.among(names, field, f"'{file.path}'")
@@ -91,53 +97,48 @@ def csv_header(file: DataFile, field: str) -> Header:
 def csv_column(file: DataFile, field: str, scratch: Path) -> Iterator[str]:
     """The column's cells. `scratch` is a folder with room for a copy of the file."""
     header = csv_header(file, field)
-    # PyArrow reads ahead on threads of its own, which must not call back into Python for the text.
+    # PyArrow gets a file and no callback: a thread of its own that uses Python can abort the exit.
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         with (copy := Path(folder, "table.csv")).open("wb") as stream:
             longest = _write_rows(file, header, stream)
         cells = _cells_in(copy, header, min(max(longest, _BLOCK), LONGEST_ROW), file)
-        with contextlib.closing(cells):
-            last = next(cells, "")
-            for cell in cells:
-                yield last
-                last = cell
+        last = next(cells, "")
+        for cell in cells:
+            yield _FILLING.sub("", last).removeprefix(header.indent)
+            last = cell
     if last != _END:
+        start = last.partition(_END)[0][:40]
         raise Error(
-            f"Data file '{file.path}': the quote before {last.partition(_END)[0][:40]!r} is "
-            'never closed. Close it, and write a quote within a cell as "".'
+            f"Data file '{file.path}': the quote before {start!r} is never closed. "
+            'Close it, and write a quote within a cell as "".'
         )
 
 
 def _write_rows(file: DataFile, header: Header, stream: BinaryIO) -> int:
     """Write the rows as UTF-8, and a last one of `_END`. Returns a bound on the longest's bytes."""
+
+    def filled(blank: re.Match[str]) -> str:
+        # It is either a row, which needs all its cells, or a part of a cell, which sheds them.
+        missing = header.columns - 1 - blank[0].count(header.delimiter)
+        return f"{blank[0]}{_FILL}{header.delimiter * missing}{_FILL}"
+
     skip, quotes, run, longest = header.line + 1, 0, 0, 0
     for block in file.blocks():
         *passed, rest = block.split("\n", skip)
         skip -= len(passed)
-        run += stream.write(rest.encode())
+        run += stream.write(_BLANK.sub(filled, "\n" + rest)[1:].encode())
         quotes, longest = quotes + rest.count('"'), max(longest, run)
         run *= quotes % 2  # Outside quotes, a row ends here.
     stream.write((header.delimiter.join([_END] * header.columns) + "\n").encode())
     return longest + 2 * header.columns
 
 
-def _cells_in(path: Path, header: Header, block: int, file: DataFile) -> Generator[str, None, None]:
+def _cells_in(path: Path, header: Header, block: int, file: DataFile) -> Iterator[str]:
     import pyarrow
     import pyarrow.csv
 
     names = [str(number) for number in range(header.columns)]
-    wanted, faults = names[header.text_column], []
-
-    def misfit(row: pyarrow.csv.InvalidRow) -> str:
-        if not row.text.strip(f" \t\n{header.delimiter}"):
-            return "skip"
-        faults.append(
-            f"the row {row.text.partition(_END)[0][:60]!r} has {row.actual_columns} cells, and "
-            f"the header {row.expected_columns}. Put a cell that holds {header.delimiter!r} or a "
-            "line break in quotes, and close each quote."
-        )
-        return "error"
-
+    wanted = names[header.text_column]
     try:
         with pyarrow.csv.open_csv(
             path,
@@ -146,7 +147,6 @@ def _cells_in(path: Path, header: Header, block: int, file: DataFile) -> Generat
                 delimiter=header.delimiter,
                 quote_char='"' if header.quotes else False,
                 newlines_in_values=True,
-                invalid_row_handler=misfit,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types={wanted: pyarrow.string()}, include_columns=[wanted]
@@ -154,9 +154,19 @@ def _cells_in(path: Path, header: Header, block: int, file: DataFile) -> Generat
         ) as reader:
             for batch in reader:
                 yield from batch.column(0).to_pylist()
-    except pyarrow.ArrowInvalid:
-        too_long = f"a quote is never closed, or a row has over {LONGEST_ROW:,} bytes. Mend it."
-        raise Error(f"Data file '{file.path}': {faults[0] if faults else too_long}") from None
+    except pyarrow.ArrowInvalid as error:
+        if not (misfit := _MISFIT.search(str(error))):
+            raise Error(
+                f"Data file '{file.path}': a quote is never closed, or a row has over "
+                f"{LONGEST_ROW:,} bytes ({error!s:.60}). Close the quote, or use JSON Lines."
+            ) from None
+        raise file.fault(
+            header.line + 1 + int(misfit["row"]),
+            f"{misfit['text']!r:.60} has {misfit['cells']} cells, and the header {header.columns}. "
+            f"Put a cell that holds {header.delimiter!r} or a line break in quotes, and close "
+            "each quote.",
+            "row",
+        ) from None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
