@@ -186,6 +186,16 @@ def test_compute_dtype_leaves_state_in_its_own_type():
     np.testing.assert_allclose(trainer.variables[path], expected, atol=0.1)
 
 
+def test_a_loss_that_works_only_in_its_compute_dtype():
+    def loss(variables, batch, key):
+        value, updates = returning(dict)(variables, batch, key)
+        bias = variables["params"]["Dense_0"]["bias"]
+        return value + jax.lax.mul(bias, bias.astype("bfloat16")).sum(), updates
+
+    trainer, _ = trained(task_of(Net(), loss, compute_dtype="bfloat16"))
+    assert trainer.variables["counters/calls"] == len(BATCHES)
+
+
 def returning(pick):
     def loss(variables, batch, key):
         y, updates = Net().apply(variables, batch["x"], True, mutable=STATE, rngs=key)

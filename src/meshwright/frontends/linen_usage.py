@@ -51,20 +51,20 @@ class Usage:
         if not outermost or context.method_name == "setup" or module.is_initializing():
             return method(*args, **kwargs)
         before, self._inside = dict(jax.tree.leaves_with_path(module.variables)), True
+        names = {keys[0].key for keys in before}
+        self.given |= names
+        self.mutable.update(filter(module.is_mutable_collection, names))
         try:
             result = method(*args, **kwargs)
         finally:
             self._inside = False
-        self._record(module, before, dict(jax.tree.leaves_with_path(module.variables)))
+        self._record(before, dict(jax.tree.leaves_with_path(module.variables)))
         return result
 
-    def _record(self, module: Any, before: dict[Keys, Any], after: dict[Keys, Any]) -> None:
+    def _record(self, before: dict[Keys, Any], after: dict[Keys, Any]) -> None:
         sown = set(map(_variable, after.keys() - before.keys()))
         for keys, old in before.items():
             name, new, path = keys[0].key, after.get(keys, old), self.origin(old)
-            self.given.add(name)
-            if module.is_mutable_collection(name):
-                self.mutable.add(name)
             if path is not None:
                 self.passed_in[path] = name
             if new is not old and _variable(keys) not in sown:
@@ -75,12 +75,15 @@ class Usage:
 
 
 def rehearse(fn: Callable[[Arrays], object], arrays: Arrays) -> Usage:
-    """What `fn(arrays)` does with Linen. Nothing is computed."""
+    """What `fn(arrays)` does with Linen, as far as it gets. Nothing is computed.
+
+    It may work only in the task's `compute_dtype`. If it fails there too, that trace says why.
+    """
 
     def run(arrays: Arrays) -> None:
         fn(arrays)
 
-    with (usage := Usage({})).watching(), _rehearsal(object()):
+    with (usage := Usage({})).watching(), _rehearsal(object()), contextlib.suppress(Exception):
         jax.eval_shape(run, dict(arrays))
     return usage
 
