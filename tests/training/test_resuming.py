@@ -162,6 +162,28 @@ def test_a_loop_over_epochs_reads_the_data_again(new_trainer, tmp_path):
         assert fit(trainer, data, None, tmp_path) == fit(plain, data)
 
 
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_loop_over_epochs_that_starts_again_trains_on_each_once(
+    new_trainer, straight, tmp_path, stop
+):
+    epochs, seen = [DATA["list"]()[i : i + 2] for i in (0, 2, 4)], []
+
+    def program(crash_at):
+        def on_step(step, result):
+            seen.append(result.loss)
+            if step == crash_at:
+                crash()
+
+        trainer = new_trainer()
+        for data in epochs:
+            fit(trainer, data, None, tmp_path, on_step=on_step)
+
+    with pytest.raises(CrashError):
+        program(stop)
+    program(None)
+    close(seen, straight(6))
+
+
 def test_other_data_are_read_from_their_start(new_trainer, straight, tmp_path):
     data = DATA["list"]()
     fit(new_trainer(), data, 2, tmp_path)

@@ -1,6 +1,7 @@
 """`fit`: its arguments, and finding the run and the place in the data from which to go on."""
 
 import contextlib
+import dataclasses
 import sys
 import warnings
 from collections.abc import Iterable, Sized
@@ -30,25 +31,25 @@ def fit(job: Job, batches: Iterable[Any], options: Options) -> list[Record]:
     require_same(shared, "Call fit with the same arguments on every process.")
     job.feed = feed if feed.reader.reads(batches) else None
     with contextlib.ExitStack() as stack:
-        resumed = False
-        if options.checkpoints is not None:
-            from meshwright.training.checkpoints import (  # Orbax is slow to load.
-                lock,
-                resuming,
-                saving,
-            )
+        if (folder := options.checkpoints) is not None:
+            from meshwright.training.checkpoints import lock, resuming, saving  # Orbax is slow.
 
             saving.settle()
-            stack.enter_context(lock.holding(job, options.checkpoints))
-            resumed = resuming.resume(job, options.checkpoints, feed.reader)
-        return _go_on(job, batches, feed, options, resumed)
+            stack.enter_context(lock.holding(job, folder))
+            if resuming.resume(job, folder, feed.reader) and options.visible:
+                print(f"Resumed from step {job.steps} in '{folder}'.", file=sys.stderr)
+        history = _go_on(job, batches, feed, options)
+        job.passes[folder] += options.steps is None
+        return history
 
 
-def _go_on(
-    job: Job, batches: Iterable[Any], feed: Feed, options: Options, resumed: bool
-) -> list[Record]:
-    if resumed and options.visible:
-        print(f"Resumed from step {job.steps} in '{options.checkpoints}'.", file=sys.stderr)
+def _go_on(job: Job, batches: Iterable[Any], feed: Feed, options: Options) -> list[Record]:
+    passes = job.passes[options.checkpoints]
+    resumed = job.restored and job.resumed is not None and job.resumed == options.checkpoints
+    if resumed and options.steps is None and passes < job.position.passes:
+        if options.visible:  # A loop over epochs that starts again comes by the earlier ones.
+            print(f"Pass {passes + 1} over the data is done already.", file=sys.stderr)
+        return []
     if options.steps is not None and job.steps >= options.steps:
         if options.steps and not resumed:
             warnings.warn(
@@ -59,6 +60,7 @@ def _go_on(
         return []
     if not feed.reader.position.batches:
         _seek(job, batches, feed, options, resumed)
+        feed.reader.position = dataclasses.replace(feed.reader.position, passes=passes)
     skipped = feed.reader.position.batches
     history = Loop(job, feed, options).run(_last_step(job, batches, skipped, options.steps))
     if not history and not (skipped and job.restored):

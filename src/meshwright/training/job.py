@@ -1,5 +1,6 @@
 """A running job: the engine, its compiled programs, and how far it has come."""
 
+import collections
 import contextlib
 import dataclasses
 import secrets
@@ -57,6 +58,10 @@ class Job:
         self.checkpoint: str | None = None
         """The last that it saved or restored, as `Run.resumed` names them."""
         self.has_restored = False
+        self.resumed: Path | None = None
+        """The folder from which `fit` restored by itself, if that was the last restore."""
+        self.passes: collections.Counter[Path | None] = collections.Counter()
+        """By checkpoint folder, how many calls of `fit` without `steps` have ended."""
         self.driver: int | None = None
         """The thread that is in `fit`, if one is."""
         self._programs: dict[Hashable, tuple[Program, Study]] = {}
@@ -79,7 +84,7 @@ class Job:
         before, self.plan, self.position = self.plan, plan, position
         if before.microbatches == 1:
             self.warn_of_interaction()
-        self.restored = self.has_restored = True
+        self.restored, self.has_restored, self.resumed = True, True, None
         if self.feed is not None and self.feed.reader.position.batches:
             self.feed = None
 

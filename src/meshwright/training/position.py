@@ -31,17 +31,19 @@ class Position:
         first: A digest of the first batch, which tells the same data from other data.
         state: What the iterator's `get_state()` gave there, if it has one.
         by_fit: False if the batches were given to `step`, so that their source is unknown.
+        passes: How many calls of `fit` without `steps` had ended in this folder before this one.
     """
 
     batches: int = 0
     first: str | None = None
     state: Any = None
     by_fit: bool = False
+    passes: int = 0
 
     def after(self, batch: Any, state: Any = None, *, by_fit: bool = False) -> "Position":
         """The position one batch further."""
         first = self.first if self.batches else _digest(batch)
-        return Position(self.batches + 1, first, state, by_fit)
+        return Position(self.batches + 1, first, state, by_fit, self.passes)
 
     def of_all(self) -> "Position":
         """With every process's state, if each reads data of its own. All must call this."""

@@ -24,12 +24,15 @@ def resume(job: Job, folder: Path, reader: Reader) -> bool:
             heading = f"The checkpoint '{checkpoint}' is of another run."
             raise AnotherRunError("\n".join([heading, *found]))
 
-    found = folder not in job.folders and bool(restoring.candidates(folder))
-    if found:
+    if folder in job.folders:
+        return False
+    if restoring.candidates(folder):
         restoring.restore(job, folder, check)
-    elif job.checkpoint is not None and folder not in job.folders:
+        job.resumed = folder
+        return True
+    if job.checkpoint is not None:
         job.run = job.run.resumed_from(job.checkpoint)
-    return found
+    return False
 
 
 def _other_start(job: Job, record: Record) -> str | None:
