@@ -10,6 +10,7 @@ from flax import nnx
 from PIL import Image
 
 import meshwright as mw
+from meshwright.cli import image_settings
 
 TEXT = "the cat, the hat. there's a rat\n" * 12
 LINE = "train base --data notes.txt --batch 8 --sequence 6 --learning-rate 0.01 --warmup 2"
@@ -117,6 +118,21 @@ def test_a_head_that_numbers_the_same_classes_otherwise_is_kept(command, tmp_pat
     base, tuned = mw.models.load("base"), mw.models.load("out")
     np.testing.assert_array_equal(tuned.head.kernel[...], base.head.kernel[...][:, [1, 2, 0]])
     np.testing.assert_array_equal(tuned.head.bias[...], base.head.bias[...][np.array([1, 2, 0])])
+
+    status, _, err = command(f"{line.replace('size 8', 'size 6')} {PINS}")
+    assert status == 0, err
+    assert image_settings.read(tmp_path / "out", None).shape == (6, 6)
+    assert image_settings.labels(tmp_path / "out") == ["blue", "green", "red"]
+
+
+def test_a_model_that_is_tuned_on_bytes_leaves_its_tokenizer_behind(command, tmp_path):
+    config = mw.models.GPT2Config(vocabulary=256, context=8, width=4, heads=1, layers=1)
+    mw.models.save(nnx.jit(lambda: mw.models.GPT2(config, rngs=nnx.Rngs(0)))(), "base")
+    tiny_tokenizers.write(tmp_path / "base")
+    (tmp_path / "notes.txt").write_text(TEXT)
+    status, _, err = command(f"{LINE} {PINS} --tokenizer bytes --steps 1 --export out")
+    assert status == 0, err
+    assert {path.name for path in (tmp_path / "out").glob("*.json")} == {"config.json"}
 
 
 def test_a_classifier_gets_a_head_and_labels_for_the_folder_s_classes(command, tmp_path):

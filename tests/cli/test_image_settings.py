@@ -84,6 +84,7 @@ def test_a_whole_processor_s_settings_win_and_an_export_renews_them(prepare, tmp
         (named("Detr"), "'DetrImageProcessor' is none of 'ConvNext'"),
         ({"size": 10**9}, "a size must be from 1 to 8,192"),
         ({"size": {"shortest_edge": 8, "longest_edge": 9}}, "a size must have"),
+        ({"size": json.loads("[" * 99 + "]" * 99)}, "nested too deeply"),
         ({"image_std": 0}, "out of range"),
         ({"resample": 9}, "resample must be from 0 to 5"),
         ({"size": 8, "do_resize": False}, "turn resizing off"),

@@ -250,6 +250,14 @@ def test_a_batch_past_the_limit_is_refused(size, message):
         mw.data.text_batches(**{"rows": 1, "length": 1} | size)
 
 
+@pytest.mark.parametrize("name", ["tokenizer", "tokenizer_config", "special_tokens_map"])
+def test_a_deeply_nested_file_of_a_tokenizer_is_refused(save, tmp_path, name):
+    tiny_tokenizers.write(tmp_path)
+    save('{"a":' * 10**5, f"{name}.json")
+    with pytest.raises(mw.Error, match=f"{name}.json.*nested too deeply"):
+        tokens_of(save("a hat"), tokenizer=tmp_path)
+
+
 def test_tokens_are_made_once_and_again_after_an_edit_or_damage(save, monkeypatch, cache_folder):
     made, write = [], cache._write
     monkeypatch.setattr(cache, "_write", lambda *args: made.append(write(*args)))

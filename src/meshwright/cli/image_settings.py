@@ -85,13 +85,18 @@ def labels(folder: Path | None) -> list[str]:
     return [str(names.get(str(number), "")) for number in range(len(names))]
 
 
-def write(classes: Sequence[str], processor: Settings, folder: Path) -> None:
-    """Tell an exported folder the names of its classes, and how its images were prepared."""
-    config = files.read_json(folder / files.CONFIG) | {
-        "id2label": dict(enumerate(classes)),
+def naming(classes: Sequence[str]) -> Settings:
+    """What a `config.json` says of a classifier with these classes."""
+    return {
+        "id2label": {str(number): name for number, name in enumerate(classes)},
         "label2id": {name: number for number, name in enumerate(classes)},
         "problem_type": "single_label_classification",
     }
+
+
+def write(classes: Sequence[str], processor: Settings, folder: Path) -> None:
+    """Tell an exported folder the names of its classes, and how its images were prepared."""
+    config = files.read_json(folder / files.CONFIG) | naming(classes)
     written = {files.CONFIG: config, _FILE: processor}
     if _OUTER_KEY in (outer := _optional(folder / _OUTER_FILE)):
         written[_OUTER_FILE] = outer | {_OUTER_KEY: processor}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,8 @@ class _Source:
         def init(key: jax.Array) -> Any:
             if self.folder is None:
                 model = plain.init(key)
-            else:  # An update is too fine for weights of 16 bits.
-                model = models.load(self.name, "float32", weights=self.weights, rngs=nnx.Rngs(key))
+            else:
+                model = models.load(self.name, weights=self.weights, rngs=nnx.Rngs(key))
             adapt(model, key)
             model.train()
             return model
@@ -144,6 +145,8 @@ def _language_model(source: _Source, config: Any) -> Target:
     def adapt(model: Any, _: jax.Array) -> None:
         if named:  # An export takes its tokenizer from the model's origin.
             model.origin = Origin(named, model.origin.settings if published else "{}")
+        elif published and recipe.tokenizer == "bytes":
+            del model.origin
 
     tokens = Spec((source.rows, length), "int32")
     return Target(
@@ -174,6 +177,9 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
     def adapt(model: Any, key: jax.Array) -> None:
         if source.folder is None or not classes or classes == labels:
             return
+        # So that the export's weights never stand beside the old names, even for a moment.
+        renamed = json.loads(model.origin.settings) | image_settings.naming(classes)
+        model.origin = Origin(model.origin.folder, json.dumps(renamed))
         if sorted(classes) == sorted(labels):  # The head knows them, by other numbers.
             order = np.array([labels.index(name) for name in classes])
             for weight in (model.head.kernel, model.head.bias):
