@@ -28,6 +28,8 @@ def plain_loop(task, batches, microbatches=1, weigh=None):
     """Train on one device. Returns each step's (loss, aux, gradient norm), and the last arrays.
 
     With several micro-batches, the loss is the mean of theirs, weighted by rows or by `weigh`.
+    A `compute_dtype` rounds the weights and never the batch. The arithmetic stays in float32, so
+    compare with `assert_matches_when_rounded`.
     """
     wants = inspect.signature(task.loss).parameters
     keyed = "key" in inspect.signature(task.init).parameters
@@ -38,6 +40,7 @@ def plain_loop(task, batches, microbatches=1, weigh=None):
     @jax.jit
     def gradient(params, state, batch, key):
         def loss(params):
+            params = jax.tree.map(lambda x: rounded(x, task.compute_dtype), params)
             model = nnx.merge(graphdef, params, state, copy=True) if is_nnx else params
             extras = {n: v for n, v in {"key": key, "training": True}.items() if n in wants}
             result = task.loss(model, batch, **extras)
@@ -67,6 +70,13 @@ def plain_loop(task, batches, microbatches=1, weigh=None):
         params, slots, norm = update(params, slots, total[1], total[0])
         results.append((total[0], aux if count == 1 else None, norm))
     return results, by_path(nnx.merge(graphdef, params, state) if is_nnx else params)
+
+
+def rounded(array, dtype):
+    """`array` to the digits of `dtype`. Its gradient keeps all of its own."""
+    if dtype is None:
+        return array
+    return array + jax.lax.stop_gradient(array.astype(dtype).astype(array.dtype) - array)
 
 
 def rows_of(batch):
@@ -103,4 +113,16 @@ def assert_matches(task, batches, *, loop_microbatches=1, weigh=None, **pins):
     assert found.keys() == arrays.keys()
     for path, array in arrays.items():
         close(found[path], array, path)
+    return trainer
+
+
+def assert_matches_when_rounded(task, batch, **pins):
+    """Assert that a step in 16 bits is one device's to a few of its digits. Returns the trainer."""
+    trainer = mw.Trainer(task, plan_for(task, **pins))
+    before = by_path(trainer.model())
+    ((loss, _, _),), expected = plain_loop(task, [batch])
+    np.testing.assert_allclose(trainer.step(batch).loss, loss, rtol=2e-2)
+    largest = max(np.abs(expected[path] - before[path]).max() for path in expected)
+    for path, array in by_path(trainer.model()).items():
+        np.testing.assert_allclose(array, expected[path], rtol=0, atol=3e-2 * largest, err_msg=path)
     return trainer

@@ -77,14 +77,6 @@ def test_compute_dtype_is_for_the_products_and_not_for_the_state(compiled_step):
     assert {str(x.dtype) for x in trainer.slots.values()} == {"float32", "int32"}
 
 
-def test_a_note_says_where_compute_dtype_is_undone():
-    def loss(p, b):
-        return ((b["x"] + np.ones(4, np.float32)) @ p["w"]).sum()
-
-    plan = plan_for(linear_task(loss, compute_dtype="bfloat16"))
-    assert any("wider type" in note and "test_task.py" in note for note in plan.notes)
-
-
 def test_loaded_weights_are_neither_changed_nor_compiled_in(tmp_path):
     np.save(tmp_path / "w.npy", np.linspace(0, 1, 64 * 64, dtype=np.float32).reshape(64, 64))
     mapped, held = np.load(tmp_path / "w.npy", mmap_mode="r"), jnp.ones(64)

@@ -16,8 +16,8 @@ from meshwright.graph.extract import extract
 from meshwright.graph.ir import Value
 from meshwright.graph.layers import is_under
 from meshwright.graph.loss import LossGraph
+from meshwright.graph.precision.tracing import trace_mixed
 from meshwright.graph.running_sums import without_running_sums
-from meshwright.graph.trace import trace
 from meshwright.sharding.batches import BatchShape
 from meshwright.variables.blueprint import Blueprint, first_line
 
@@ -34,25 +34,18 @@ def trace_loss(
     """The graph of `call(model, batch, key, training)`, computed in `dtype` unless that is None."""
     paths = tuple(model.shapes)
     state = [path for path in paths if path not in model.trainable]
-    aux_trees, assigned = [], []
-    cast = model.trainable - model.overwritten
-
-    def lowered(array: Any) -> Any:
-        floating = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(dtype) if floating and not array.weak_type else array
+    aux_trees: list[AuxTree] = []
+    assigned: list[str] = []
 
     def pure(*args: Any) -> list[Any]:
-        key, data = args[len(paths)], batch.unflatten([*map(lowered, args[len(paths) + 1 :])])
-        arrays = {
-            path: lowered(array) if path in cast else array
-            for path, array in zip(paths, args, strict=False)
-        }
+        key, data = args[len(paths)], batch.unflatten(list(args[len(paths) + 1 :]))
+        arrays = dict(zip(paths, args, strict=False))
         result, after = model.frame.call(
             arrays, lambda built: call(built, data, key, training), training, trained
         )
         if training:
             model.review(after, frozen)
-            assigned.extend(_assigned(model, arrays, after))
+            assigned[:] = _assigned(model, arrays, after)
         loss, aux = _loss_and_aux(result)
         aux_trees.append(AuxTree.of(aux))
         updated = [_same_type(p, after.get(p, arrays[p]), arrays[p]) for p in state]
@@ -60,7 +53,8 @@ def trace_loss(
         return [*pairs, loss, *filter(_is_number, jax.tree.leaves(aux)), *updated]
 
     inputs = [*model.shapes.values(), jax.eval_shape(jax.random.key, 0), *batch.leaves]
-    graph = trace(pure, inputs, differentiable=True)
+    parameters = model.trainable - model.overwritten
+    graph = trace_mixed(pure, inputs, dtype, paths, parameters, trained, state=len(state))
     # Only the graph shows whether a parameter came back from a transformation as it went in.
     pairs = zip(assigned, graph.outputs[::2], graph.outputs[1::2], strict=False)
     _warn_of_writes([path for path, old, new in pairs if new is not old])
@@ -89,7 +83,7 @@ def trace_loss(
         trained,
         tuple(changed),
         batch,
-        aux_trees[0],
+        aux_trees[-1],
         model.overwritten,
     )
 

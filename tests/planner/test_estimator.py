@@ -3,7 +3,6 @@ import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -168,17 +167,3 @@ def test_the_bytes_of_weights_and_slots_are_those_on_the_devices(model, optimize
         assert found["weights"] == sum(x.nbytes for x in plan._holdings if stage in x.stages)
         slots = sum(x.slot_bytes for x in plan._holdings if x.stages[0] == stage)
         assert found["slots"] == slots + 4 * (stage == 0)  # The count of steps.
-
-
-def test_products_that_escape_the_compute_type_are_noted():
-    def task(scale):
-        def loss(w, x):
-            return jnp.square((x * scale) @ w).mean()
-
-        weights, batch = lambda: jnp.ones((4, 4)), mw.Spec((2, 4))
-        return mw.Task(weights, loss, optax.sgd(1), batch, compute_dtype="bfloat16")
-
-    assert plan_for(task(0.5)).notes == ()
-    (note,) = plan_for(task(np.sqrt(np.float32(2)))).notes
-    assert "1 of the 1 products read a wider type, first at" in note
-    assert "test_estimator.py" in note

@@ -34,6 +34,7 @@ def verify(
         out.say(report)
         out.record(
             agrees=bool(report),
+            reference=report.reference,
             loss=float(report.loss),
             gradients={path: float(worst) for path, worst in report.gradients.items()},
             tolerance=report.tolerance,

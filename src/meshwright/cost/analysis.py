@@ -22,7 +22,7 @@ from meshwright.graph.extract import prune
 from meshwright.graph.ir import Graph, Value
 from meshwright.graph.marks import PATH, Recorder
 from meshwright.graph.owners import layer_of, owners
-from meshwright.graph.trace import trace
+from meshwright.graph.precision.tracing import trace_mixed
 from meshwright.sharding.patterns import select
 from meshwright.spec import Spec
 from meshwright.variables.blueprint import check_init, parameters_of, takes, trace_init
@@ -104,25 +104,22 @@ class Subject:
         trained = model.trainable - select(tuple(self.frozen), model.shapes, "frozen")
 
         def pure(*args: Any) -> list[Any]:
-            arrays = {
-                path: self._lowered(array) if path in model.trainable else array
-                for path, array in zip(model.shapes, args[len(data) :], strict=True)
-            }
+            arrays = dict(zip(model.shapes, args, strict=False))
             paths = {id(array): path for path, array in arrays.items()}
-            inputs = map(self._lowered, args[: len(data)])
+            inputs = args[len(arrays) :]
             result, after = model.frame.call(arrays, lambda m: run(m, inputs, paths), True, trained)
             outputs = list(filter(is_array, jax.tree.leaves(result)))
             results.append((_shapes(result), len(outputs)))
             return [*outputs, *(x for path, x in after.items() if path not in model.trainable)]
 
-        graph = prune(
-            trace(pure, [*data, *model.shapes.values()], differentiable=True), effects=True
-        )
-        ((shapes, count),) = results
-        variables = dict(zip(graph.inputs[len(data) :], model.shapes, strict=True))
+        given, cast = [*model.shapes.values(), *data], model.trainable - model.overwritten
+        graph = trace_mixed(pure, given, self.compute_dtype, list(model.shapes), cast, trained)
+        graph = prune(graph, effects=True)
+        shapes, count = results[-1]
+        variables = dict(zip(graph.inputs, model.shapes, strict=False))
         return _Traced(
             graph=graph,
-            data=graph.inputs[: len(data)],
+            data=graph.inputs[len(variables) :],
             variables=variables,
             parameters=[value for value, path in variables.items() if path in model.trainable],
             trained=[value for value, path in variables.items() if path in trained],
@@ -130,10 +127,6 @@ class Subject:
             shapes=shapes,
             recorder=recorder,
         )
-
-    def _lowered(self, array: Any) -> Any:
-        cast = self.compute_dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
-        return array.astype(self.compute_dtype) if cast else array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

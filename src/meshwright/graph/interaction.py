@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from meshwright.frontends.base import is_inexact
 from meshwright.graph.extract import extract
 from meshwright.graph.ir import Graph, Value
 from meshwright.graph.linearity import Form
@@ -57,6 +58,19 @@ class Study:
         varying = {whole.key, *(whole.variables[path] for path in whole.changed)}
         if not varying.isdisjoint(tail.read()):
             return "the loss reads random numbers or changing state outside its sums over rows"
+        return None
+
+    @functools.cached_property
+    def feedback(self) -> str | None:
+        """Why a micro-batch's loss depends on the rows before it, though `reason` may be `None`."""
+        whole = self.whole
+        if not whole.changed:
+            return None
+        from_batch = whole.graph.reached(whole.leaves)
+        read = extract(whole.graph, whole.graph.inputs, [whole.loss]).read()
+        for path, new in zip(whole.changed, whole.state, strict=True):
+            if new in from_batch and whole.variables[path] in read and is_inexact(new):
+                return f"the loss reads '{path}', which it also updates from the rows"
         return None
 
     @functools.cached_property

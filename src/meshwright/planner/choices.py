@@ -147,7 +147,7 @@ def spaces(
             rows=task.example.rows,
             tensors=tensors,
             pieces=pieces,
-            whole_batch=study.reason is not None,
+            whole_batch=bool(study.reason or study.feedback),
         )
         if free and study.reason is None and study.whole.ordered:
             yield dataclasses.replace(space, pieces=1, whole_batch=True)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 
-from meshwright.cost.rules import PRODUCTS
 from meshwright.errors import listing
 from meshwright.graph.interaction import Study
 from meshwright.graph.pieces import Part
@@ -43,7 +42,6 @@ def review(task: TracedTask, plan: Plan) -> Plan:
     layouts, placed = plan_storage(task, plan), staging(task, plan)
     holdings = _holdings(task, layouts, placed)
     notes = (*plan.notes, *_row_notes(task, plan), *layouts.notes, *_stage_notes(plan, placed))
-    notes += _type_notes(task)
     return dataclasses.replace(plan, notes=notes, _holdings=holdings, _fingerprint=task.fingerprint)
 
 
@@ -90,22 +88,6 @@ def _stage_notes(plan: Plan, placed: Staging) -> list[str]:
             "once. The pipeline saves memory, but needs more micro-batches to save time."
         )
     return notes
-
-
-def _type_notes(task: TracedTask) -> tuple[str, ...]:
-    """One wide constant or layer can promote all that follows it, and halve the speed."""
-    if (dtype := task.task.compute_dtype) is None:
-        return ()
-    graph = task.loss_graph(task.example, True).graph
-    products = [op for op in graph.walk() if op.name in PRODUCTS]
-    wide = [op for op in products if any(v.dtype.itemsize > dtype.itemsize for v in op.inputs[:2])]
-    if 2 * len(wide) <= len(products):
-        return ()
-    return (
-        f"compute_dtype is {dtype}, but {len(wide)} of the {len(products)} products read a wider "
-        f"type, first at {wide[0].line or 'an unknown line'}. Look before it for what promotes "
-        "the activations: a NumPy scalar such as np.sqrt(d), a float32 array, or a layer's dtype.",
-    )
 
 
 def _row_notes(task: TracedTask, plan: Plan) -> list[str]:

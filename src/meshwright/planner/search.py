@@ -123,6 +123,8 @@ class _Search:
         study, count = example_study(self._task), winner.choice.microbatches
         if "microbatches" in self._pins or study.reason or not study.whole.ordered:
             return []
+        if study.feedback:
+            return [f"{ORDERED}: {study.feedback}. So the batch stays whole (microbatches=1)."]
         if count > 1:
             need = "The stages need" if self._pins.get("stages", 1) > 1 else "Memory forces"
             return [

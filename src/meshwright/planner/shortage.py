@@ -35,7 +35,8 @@ def shortage(
     ]
     advice = _Advice(estimator, cluster, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
-    if "microbatches" not in pins and (reason := example_study(estimator.load.task).reason):
+    study = example_study(estimator.load.task)
+    if "microbatches" not in pins and (reason := study.reason or study.feedback):
         lines.append(f"The batch stays whole unless you pin microbatches, because {reason}.")
     for fewer in (kept, {name: x for name, x in kept.items() if name == "layouts"}):
         if len(fewer) < len(pins) and (choice := advice.fitting(cluster.devices, fewer)):

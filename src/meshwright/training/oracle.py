@@ -1,38 +1,47 @@
 """The plain one-device computation that `verify` trusts.
 
 It calls the user's loss under `jax.value_and_grad`, and uses nothing from the graph, the planner or
-the runtime.
+the runtime. Under a `compute_dtype` it rounds the weights and each matmul's operands and result,
+and nothing else, so labels, targets and masks reach the loss as they are.
 """
 
+import contextlib
 import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
 
-from meshwright.frontends.base import Frame
+from meshwright.frontends.base import Arrays, Frame
 from meshwright.sharding.batches import BatchShape
 from meshwright.task import Task
+
+# The loss scale for float16 starts as high as that type allows, and is halved until all is finite.
+_SCALES = tuple(2.0**power for power in range(15, -1, -1))
 
 
 @dataclasses.dataclass(frozen=True)
 class Oracle:
     task: Task
     frame: Frame
-    arrays: Mapping[str, Any]
     parameters: frozenset[str]
+    """The variables that a `compute_dtype` rounds."""
     trained: Sequence[str]
     training: bool
 
     def __call__(
-        self, shape: BatchShape, leaves: Sequence[Any], microbatches: int
+        self, arrays: Arrays, shape: BatchShape, leaves: Sequence[Any], microbatches: int
     ) -> tuple[float, dict[str, Any]]:
         """The first step's loss and gradients, as the row-weighted mean over micro-batches."""
-        weights = {path: self.arrays[path] for path in self.trained}
-        rest = {path: array for path, array in self.arrays.items() if path not in weights}
-        step = jax.jit(jax.value_and_grad(self._loss, has_aux=True))
+        weights = {path: arrays[path] for path in self.trained}
+        rest = {path: array for path, array in arrays.items() if path not in weights}
         loss, gradients = 0.0, dict.fromkeys(weights, 0.0)
         for i in range(min(microbatches, shape.rows)):
             part = [
@@ -42,30 +51,135 @@ class Oracle:
                 for leaf, array in zip(shape.leaves, leaves, strict=True)
             ]
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.task.seed), 0), i)
-            (value, rest), found = step(weights, rest, shape.unflatten(part), key)
+            value, rest, found = self._gradient(weights, rest, shape.unflatten(part), key)
             share = len(range(i, shape.rows, microbatches)) / shape.rows
             loss += share * float(value)
             gradients = {path: gradients[path] + share * found[path] for path in weights}
         return loss, gradients
 
-    def _loss(self, weights: dict[str, Any], rest: dict[str, Any], batch: Any, key: Any) -> Any:
-        arrays = {
-            path: self._cast(array) if path in self.parameters else array
-            for path, array in (weights | rest).items()
-        }
+    def _gradient(self, *args: Any) -> tuple[jax.Array, dict[str, Any], dict[str, jax.Array]]:
+        jaxpr = self._step.trace(1.0, *args).jaxpr
+        halves = any(getattr(v.aval, "dtype", None) == np.float16 for v in _variables(jaxpr))
+        for scale in _SCALES if halves else (1.0,):
+            value, state, gradients = self._step(scale, *args)
+            if all(jnp.isfinite(gradient).all() for gradient in gradients.values()):
+                break
+        return value, state, gradients
+
+    @functools.cached_property
+    def _step(self) -> jax.stages.Wrapped:
+        def step(scale: jax.Array, weights: Arrays, *args: Any) -> tuple[Any, ...]:
+            value, pull, state = jax.vjp(lambda w: self._loss(w, *args), weights, has_aux=True)
+            (scaled,) = pull(jnp.asarray(scale, value.dtype))
+            return value, state, {path: x / scale for path, x in scaled.items()}
+
+        return jax.jit(step)
+
+    def _loss(self, weights: Arrays, rest: Arrays, batch: Any, key: jax.Array) -> Any:
+        dtype = self.task.compute_dtype
+        if dtype is None:
+            return self._call(weights, rest, batch, key)
+
+        def run(weights_type: np.dtype[Any], data_type: np.dtype[Any]) -> Any:
+            def cast(path: str, array: Any) -> Any:
+                table = path not in weights and array.ndim < 2
+                if path not in self.parameters or table or not _is_float(array):
+                    return array
+                return array.astype(dtype).astype(weights_type)
+
+            call = functools.partial(self._call, cast=cast)
+            data = jax.tree.map(lambda x: x.astype(data_type) if _is_float(x) else x, batch)
+            return _with_narrow_matmuls(call, dtype, weights, rest, data, key)
+
+        # Some losses work only in 16 bits, as with cuDNN's attention or a loop that carries them.
+        wide = jnp.promote_types(dtype, np.float32)
+        for weights_type in (wide, dtype):
+            with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+                return run(weights_type, wide)
+        return run(dtype, dtype)
+
+    def _call(
+        self,
+        weights: Arrays,
+        rest: Arrays,
+        batch: Any,
+        key: jax.Array,
+        cast: Callable[[str, Any], Any] = lambda path, array: array,
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        arrays = {path: cast(path, array) for path, array in {**weights, **rest}.items()}
         parameters = inspect.signature(self.task.loss).parameters
         extras = {
             n: v for n, v in {"key": key, "training": self.training}.items() if n in parameters
         }
-        data = jax.tree.map(self._cast, batch)
         result, after = self.frame.call(
-            arrays, lambda m: self.task.loss(m, data, **extras), self.training, self.trained
+            arrays, lambda m: self.task.loss(m, batch, **extras), self.training, self.trained
         )
         state = {p: a if p in self.parameters else after.get(p, a) for p, a in rest.items()}
-        return result[0] if isinstance(result, tuple | list) else result, state
+        return jnp.asarray(result[0] if isinstance(result, tuple | list) else result), state
 
-    def _cast(self, array: Any) -> Any:
-        dtype = self.task.compute_dtype
-        if dtype is None or not jnp.issubdtype(array.dtype, jnp.floating) or array.weak_type:
-            return array
-        return array.astype(dtype)
+
+def _with_narrow_matmuls(fn: Callable[..., Any], dtype: np.dtype[Any], *args: Any) -> Any:
+    """`fn(*args)`, with its matmuls and convolutions in `dtype`, but for the precise ones."""
+    with jax.default_matmul_precision(None) if dtype.itemsize < 4 else contextlib.nullcontext():
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(_evaluate(jaxpr, dtype, *jax.tree.leaves(args)))
+
+
+def _evaluate(closed: Any, dtype: np.dtype[Any], *args: Any) -> list[Any]:
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", None) or ()
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    def rewritten(body: Any) -> Any:
+        return jax.make_jaxpr(functools.partial(_evaluate, body, dtype))(*body.in_avals)
+
+    for eqn in jaxpr.eqns:
+        name, params, inputs = eqn.primitive.name, dict(eqn.params), list(map(read, eqn.invars))
+        if name in ("jit", "remat2"):
+            results = _evaluate(params["jaxpr"], dtype, *inputs)
+        elif _is_matmul(eqn):
+            narrow = (jnp.asarray(x, dtype) for x in inputs)
+            product = eqn.primitive.bind(*narrow, **{**params, "preferred_element_type": None})
+            results = [product.astype(eqn.outvars[0].aval.dtype)]
+        else:
+            if name == "scan":
+                params["jaxpr"] = rewritten(params["jaxpr"])
+            elif name == "cond":
+                params["branches"] = tuple(map(rewritten, params["branches"]))
+            elif name in ("dot_general", "conv_general_dilated"):
+                params["precision"] = (lax.Precision.HIGHEST,) * 2
+            elif name.startswith("custom_"):  # Its rule may index a constant by a tracer.
+                inputs = list(map(jnp.asarray, inputs))
+            found = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
+            results = found if eqn.primitive.multiple_results else [found]
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _is_matmul(eqn: Any) -> bool:
+    """Whether it is a convolution or a product of matrices, and asks for no precision."""
+    if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return False
+    left, right = avals = [atom.aval for atom in eqn.invars]
+    if not all(map(_is_float, avals)) or eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2:
+        return False
+    if eqn.primitive.name == "conv_general_dilated":
+        return True
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    terms = math.prod(left.shape[axis] for axis in summed)
+    return terms > 1 and min(left.ndim, right.ndim) > len(summed) + len(batch)
+
+
+def _variables(closed: Any) -> Iterator[core.Var]:
+    """Every result of an equation, in nested jaxprs too."""
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        yield from eqn.outvars
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
+                yield from _variables(inner)
+
+
+def _is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))

@@ -1,7 +1,7 @@
 """Checking a plan against a plain loop on one device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from meshwright.cost.rules import PRODUCTS
+from meshwright.frontends.base import Arrays, is_inexact
+from meshwright.graph.extract import narrowed_inputs
+from meshwright.graph.loss import LossGraph
 from meshwright.planner import search
 from meshwright.planner.plan import Plan
 from meshwright.planner.printing import table
@@ -16,12 +20,21 @@ from meshwright.task import Task, traced
 from meshwright.training.job import Job
 from meshwright.training.oracle import Oracle
 
+Step = tuple[float, Arrays]
+"""A loss and its gradients."""
+
 # The relative difference that rounding explains, by the bytes of the narrowest type computed in.
 _TOLERANCES = {2: 5e-2, 4: 1e-4, 8: 1e-9}
 
 # A gradient that cancels to nothing, like that of a bias before a normalisation, is all rounding.
 # So a difference is measured against at least this share of the model's largest gradient.
 _FLOOR = 1e-2
+
+# In 16 bits, rounding may also explain what is small beside this share of the largest gradient,
+# and this many times what nudging the weights by their last digit changes.
+_COARSE_FLOOR, _NUDGES = 0.25, 4
+
+_WHOLE_BATCH = "one device"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,24 +45,36 @@ class Report:
         loss: The difference in the loss, relative to the loss.
         gradients: By path, the worst difference in a gradient, relative to its largest element.
         tolerance: The largest difference that counts as rounding.
-        notes: What was compared, where that is not simply the whole batch.
+        notes: Why the comparison was not simply with the whole batch, or why the plan differs.
+        reference: What the plan was compared with. The first line of the report says it too.
     """
 
     loss: float
     gradients: Mapping[str, float]
     tolerance: float
     notes: Sequence[str] = ()
+    reference: str = _WHOLE_BATCH
 
     def __bool__(self) -> bool:
         return all(x <= self.tolerance for x in (self.loss, *self.gradients.values()))
 
     def __str__(self) -> str:
-        verdict = "agrees with" if self else "DIFFERS from"
         worst = sorted(self.gradients.items(), key=lambda item: -item[1])
         rows = [("loss", self.loss), *((f"gradient of {path}", x) for path, x in worst)]
         cells = [[name, f"{x:.1e}", "" if x <= self.tolerance else "differs"] for name, x in rows]
-        head = f"The plan {verdict} one device (relative tolerance {self.tolerance:.0e})."
+        if self.reference == _WHOLE_BATCH:
+            head = f"The plan {'agrees with' if self else 'DIFFERS from'} {self.reference}"
+        else:
+            head = f"Compared with {self.reference}: the plan {'agrees' if self else 'DIFFERS'}"
+        head += f" (relative tolerance {self.tolerance:.0e})."
         return "\n".join([head, *table(cells), *self.notes])
+
+    def _explained(self, reference: str, note: str) -> "Report":
+        """The report of a comparison that was narrower than it says so far."""
+        longer = (
+            reference if self.reference == _WHOLE_BATCH else f"{reference}, and {self.reference}"
+        )
+        return dataclasses.replace(self, reference=longer, notes=(note, *self.notes))
 
 
 def verify(task: Task, plan: Plan | None = None, batch: Any = None) -> Report:
@@ -69,11 +94,13 @@ def verify(task: Task, plan: Plan | None = None, batch: Any = None) -> Report:
         report = _compare(task, plan, batch, 1)
         if count > 1 and study.reason:
             note = f"The rows interact: {study.reason}. Use microbatches=1 for the same result."
-            return dataclasses.replace(report, notes=(note,))
+            return dataclasses.replace(report, notes=(note, *report.notes))
         return report
     if study.reason:
-        note = f"Compared with the row-weighted mean of {count} micro-batches: the rows interact."
-        return dataclasses.replace(_compare(task, plan, batch, count), notes=(note,))
+        return _compare(task, plan, batch, count)._explained(
+            f"the row-weighted mean of {count} micro-batches on one device, not the whole batch",
+            f"The rows interact: {study.reason}. Use microbatches=1 for the whole batch's result.",
+        )
     return _compare_in_two_parts(task, plan, batch)
 
 
@@ -81,44 +108,94 @@ def _compare_in_two_parts(task: Task, plan: Plan, batch: Any) -> Report:
     """No plain loop both draws for each micro-batch and adds up the sums inside a loss."""
     schedule = plan.schedule if isinstance(plan.schedule, str) else plan.schedule.first(1)
     report = _compare(task, dataclasses.replace(plan, microbatches=1, schedule=schedule), batch, 1)
-    note = "The loss draws random numbers or changes state, so it was compared with microbatches=1"
+    count = plan.microbatches
+    reference = f"one device at microbatches=1, not the plan's {count}, in training"
+    note = (
+        f"The loss draws random numbers or changes state, so a step of {count} micro-batches gives "
+        "other numbers than the whole batch."
+    )
     quiet = traced(task).study(traced(task).read(batch)[0], False)
     if quiet.whole.ordered or quiet.reason:
-        note += ". Inference mode does not remove that, so the accumulation was not checked."
-        return dataclasses.replace(report, notes=(note,))
+        note += " Inference mode does not remove that, so the accumulation was not checked."
+        return report._explained(reference, note)
     second = _compare(task, plan, batch, 1, training=False)
-    return Report(
-        max(report.loss, second.loss),
-        {path: max(x, second.gradients[path]) for path, x in report.gradients.items()},
-        report.tolerance,
-        (f"{note}, and again in inference mode with microbatches={plan.microbatches}.",),
-    )
+    # Either may have been repeated in float32, so each counts in proportion to its own tolerance.
+    worse = max(report, second, key=lambda each: _worst(each) / each.tolerance)
+    return worse._explained(f"{reference}, and at {count} in inference mode", note)
 
 
 def _compare(
     task: Task, plan: Plan, batch: Any, microbatches: int, training: bool = True
 ) -> Report:
     found = traced(task).with_optimizer(_RECORDER)
-    job = Job(found, plan)
     model = found.blueprint
-    arrays = {path: job.engine.copy("variables", path) for path in model.shapes}
-    # Accelerators otherwise round the inputs of float32 products, and each plan in its own way.
+    # Accelerators otherwise round the inputs of float32 matmuls, and each plan in its own way.
+    # A matmul takes its precision when it is traced, which starting the job does.
     with jax.default_matmul_precision("highest"):
+        job = Job(found, plan)
+        arrays = {path: job.engine.copy("variables", path) for path in model.shapes}
         loss = float(job.step(job.receive(batch).placed(), training=training).outputs[0])
         job.stepper.settle()
-        oracle = Oracle(task, model.frame, arrays, model.trainable, found.trained, training)
-        expected_loss, expected = oracle(*found.read(batch), microbatches)
-    pairs = zip(found.trained, found.slots, strict=True)
-    gradients = {path: job.engine.copy("slots", slot.path) for path, slot in pairs}
+        pairs = zip(found.trained, found.slots, strict=True)
+        gradients = {path: job.engine.copy("slots", slot.path) for path, slot in pairs}
+        del job  # The devices may have no room for a second.
 
-    floor = _FLOOR * max(map(_largest, expected.values()))
-    types = {jnp.dtype(task.compute_dtype or model.shapes[path].dtype) for path in found.trained}
-    narrowest = min(np.zeros((), dtype).real.itemsize for dtype in types)
-    return Report(
-        _difference(loss, expected_loss, floor),
-        {path: _difference(gradients[path], expected[path], floor) for path in expected},
-        _TOLERANCES[max(narrowest, 2)],
+        shape, leaves = found.read(batch)
+        cast = model.trainable - model.overwritten
+        oracle = Oracle(task, model.frame, cast, found.trained, training)
+        expected = oracle(arrays, shape, leaves, microbatches)
+        tolerance = _tolerance(found.loss_graph(shape, training))
+        report = _report((loss, gradients), expected, tolerance)
+        dtype = task.compute_dtype
+        if report or dtype is None or dtype.itemsize > 2:
+            return report
+        nudged = (oracle(x, shape, leaves, microbatches) for x in _nudged(arrays, cast, dtype))
+        gap, *noise = (
+            _worst(_report(each, expected, tolerance, _COARSE_FLOOR))
+            for each in ((loss, gradients), *nudged)
+        )
+    if not gap <= max(tolerance, _NUDGES * max(noise)) < np.inf:
+        return report
+    wide = dataclasses.replace(task, compute_dtype="float32")
+    return _compare(wide, plan, batch, microbatches, training)._explained(
+        f"one device in float32, not {dtype}",
+        f"In {dtype} they differ by {_worst(report):.1e}. That shows nothing, because rounding "
+        "moves this model's gradients as much, as where it tips a ReLU or a gradient cancels.",
     )
+
+
+def _report(found: Step, expected: Step, tolerance: float, share: float = _FLOOR) -> Report:
+    (loss, gradients), (true_loss, true) = found, expected
+    floor = share * max(map(_largest, true.values()))
+    differences = {path: _difference(gradients[path], true[path], floor) for path in true}
+    return Report(_difference(loss, true_loss, floor), differences, tolerance)
+
+
+def _worst(report: Report) -> float:
+    return max(report.loss, *report.gradients.values())
+
+
+def _tolerance(loss: LossGraph) -> float:
+    """That of the narrowest type among the trained weights and the results of the matmuls."""
+    values = [loss.variables[path] for path in loss.trained]
+    values += [op.outputs[0] for op in loss.graph.walk() if op.name in PRODUCTS]
+    values += narrowed_inputs(loss.graph).values()
+    narrowest = min(jnp.finfo(value.dtype).bits // 8 for value in values if is_inexact(value))
+    return _TOLERANCES[max(narrowest, 2)]
+
+
+def _nudged(arrays: Arrays, paths: Collection[str], dtype: np.dtype[Any]) -> Iterator[Arrays]:
+    """The arrays, with those at `paths` off by their last digit in `dtype`, in either direction."""
+    rng, digit = np.random.default_rng(0), float(jnp.finfo(dtype).eps)
+    for _ in range(2):
+        steps = {
+            p: rng.choice(np.float32([-digit, digit]), np.shape(arrays[p])) for p in sorted(paths)
+        }
+        for sign in (1, -1):
+            moved = {
+                p: (arrays[p] * (1 + sign * x)).astype(arrays[p].dtype) for p, x in steps.items()
+            }
+            yield {**arrays, **moved}
 
 
 def _largest(array: Any) -> float:
