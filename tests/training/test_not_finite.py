@@ -174,6 +174,24 @@ def test_float16_moves_nearly_all_of_a_large_vocabulary():
     assert (trainer.model()["table"] != before).mean() > 0.9
 
 
+def test_kerass_mixed_float16_is_scaled_too():
+    import keras
+
+    def task(policy):
+        def init():
+            return keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, dtype=policy)])
+
+        def loss(model, batch):
+            return 1e-9 * (model(batch["x"]).astype("float32") ** 2).mean()
+
+        return mw.Task(init, loss, optax.sgd(0.1), GOOD[0])
+
+    half, full = (
+        mw.Trainer(task(p), mw.Plan()).step(GOOD[0]) for p in ("mixed_float16", "float32")
+    )
+    np.testing.assert_allclose(half.grad_norm, full.grad_norm, rtol=2e-2)
+
+
 def half_task(optimizer):
     return scalar_task(optimizer, lambda w, x: (x @ w["w"]).sum(), compute_dtype="float16")
 

@@ -12,6 +12,7 @@ import optax
 import pytest
 from oracle import close, plan_for
 from training import resumable
+from training.checkpoints import linen_run
 
 import meshwright as mw
 
@@ -192,6 +193,15 @@ def test_a_run_of_format_1_goes_on_in_its_folder(new_trainer, straight, tmp_path
     history += new_trainer().fit(resumable.batches(), 4, run, keep=1, progress=False)
     close([record["loss"] for record in history], straight(4)[2:])
     assert names(run) == ["000003-step-4"]
+
+
+def test_format_1_drops_its_optimizer_state_for_linens_statistics(tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("format-1-linen"), tmp_path / "run")
+    resumed, straight = (mw.Trainer(linen_run.task(), mw.Plan()) for _ in range(2))
+    assert fit(resumed, 3, run, [linen_run.BATCH] * 3) == [3]
+    fit(straight, 3, None, [linen_run.BATCH] * 3)
+    jax.tree.map(close, resumed.model()["params"], straight.model()["params"])
+    close(resumed.model()["batch_stats"]["mean"], linen_run.BATCH.mean(0) / 2)
 
 
 def test_format_2_still_opens_and_knows_its_start(tmp_path):
