@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import subprocess
@@ -247,8 +248,8 @@ def test_constraints_are_applied_as_by_train_on_batch(pins):
     assert trainer.variables["sequential/dense/kernel"].min() == 0
 
 
-def float8():
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(8), layers.Dense(4)])
+def float8(bias=True):
+    model = keras.Sequential([keras.Input((4,)), *(layers.Dense(n, use_bias=bias) for n in (8, 4))])
     model.quantize("float8")
     return model
 
@@ -256,14 +257,17 @@ def float8():
 @pytest.mark.parametrize(
     "pins",
     [
-        {},
         {"data": 2, "tensor": 2, "shard": "weights", "layouts": {".*/kernel": P(None, "tensor")}},
-        {"data": 2, "stages": 2},
+        {"data": 2, "microbatches": 3},
+        {"data": 2, "stages": 2, "microbatches": 2},
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*rows interact")
 def test_float8_scales_are_overwritten_as_by_train_on_batch(pins):
-    reference = as_in_a_fresh_process(float8)
-    trainer = assert_trains_as_keras(task_of(float8), reference, (8, 8, 8), **pins)
+    # Keras rounds the gradient of such a layer's bias to bfloat16, so once in each micro-batch.
+    init = functools.partial(float8, bias="microbatches" not in pins)
+    reference = as_in_a_fresh_process(init)
+    trainer = assert_trains_as_keras(task_of(init), reference, (8, 8, 8), **pins)
     assert trainer.variables["sequential/dense/inputs_scale"] < 0.01
 
 
@@ -277,6 +281,14 @@ def test_float8_scales_stay_out_of_clipping_and_decay():
         reference.train_on_batch(batch["x"], batch["y"])
     for variable in reference.variables:
         close(trainer.variables[variable.path], variable.numpy(), variable.path)
+
+
+def test_the_loss_scale_of_float16_leaves_float8_scales_alone():
+    task = task_of(float8, compute_dtype="float16")
+    trainer = mw.Trainer(task, plan_for(task))
+    trainer.step(rows(8))
+    largest = trainer.variables["sequential/dense/inputs_amax_history"].max()
+    np.testing.assert_allclose(largest, np.abs(rows(8)["x"]).max(), rtol=1e-3)
 
 
 def test_a_loss_that_clips_a_weight_in_place_is_warned_about():

@@ -402,16 +402,27 @@ class Float8(nn.Module):
         return dense(4)(nn.tanh(dense(8)(x - 5)))
 
 
-@pytest.mark.parametrize("pins", [{"data": 2}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*rows interact")
+@pytest.mark.parametrize("pins", [{"data": 2, "microbatches": 2}, {"stages": 2}], ids=str)
 def test_float8_scales_are_overwritten_as_by_train_state(pins):
     def loss(variables, batch):
         return error(Float8().apply(variables, batch["x"]), batch)
 
     with no_warnings():
         plan_for(task := task_of(Float8(), loss))
-    trainer, _ = trained(task, **pins)
+    trainer, results = trained(task, **pins)
     state = TrainState.create(apply_fn=None, params=task.init(jax.random.key(0)), tx=SGD)
     for batch in BATCHES:
         grads = jax.jit(jax.grad(loss))(state.params, batch)
         state = state.apply_gradients(grads=grads)
     assert_same(trainer.model(), state.params)
+    close(results[-1].grad_norm, optax.tree.norm(grads["params"]))
+    assert mw.verify(task, trainer.plan)
+
+
+def test_a_python_number_in_aux():
+    def loss(variables, batch):
+        y, updates = run(variables, batch["x"])
+        return error(y, batch), (1, updates)
+
+    assert trained(task_of(Small(), loss), BATCHES[:1])[1][0].aux[0] == 1

@@ -5,8 +5,6 @@ from oracle import assert_matches, plan_for
 from toys import points
 
 import meshwright as mw
-from meshwright.runtime.update import check_optimizer
-from meshwright.task import traced
 
 
 def task_with(optimizer):
@@ -28,12 +26,9 @@ def task_with(optimizer):
 def test_an_optimizer_that_evaluates_the_loss_itself_is_refused(optimizer):
     task = task_with(optimizer)
     with pytest.raises(mw.Error, match="value_fn"):
-        check_optimizer(traced(task))
-    with pytest.raises(mw.Error, match="value_fn"):
-        mw.Trainer(task, plan_for(task)).step(points(4))
+        mw.Trainer(task, plan_for(task))
 
 
 def test_lbfgs_without_a_line_search_trains():
     task = task_with(optax.lbfgs(0.1, linesearch=None))
-    check_optimizer(traced(task))
     assert_matches(task, [points(4), points(4, 1)], data=2)

@@ -155,7 +155,8 @@ class Accumulator:
         if self.trained:
             sums, pull, results = jax.vjp(forward, [current[p] for p in self.trained], has_aux=True)
             (new,) = pull([c.astype(s.dtype) for c, s in zip(shared.cotangents, sums, strict=True)])
-            summed = [a + b.astype(a.dtype) for a, b in zip(gradients, new, strict=True)]
+            overwritten = [path in split.whole.overwritten for path in self.trained]
+            summed = list(map(totals.accumulated, gradients, new, overwritten))
             gradients = self._constrained(summed, local)
         else:
             _, results = forward([])

@@ -29,7 +29,7 @@ from meshwright.runtime.engine import step_key
 from meshwright.runtime.microbatches import Division
 from meshwright.runtime.reduction import by_replica, reduce_gradients, reduced_spec, rows_spec
 from meshwright.runtime.stages import stage_jit
-from meshwright.runtime.totals import Group, as_share, wide
+from meshwright.runtime.totals import Group, accumulated, as_share, wide
 
 _TOKEN = np.zeros((), bool)
 
@@ -163,6 +163,7 @@ class PiecePrograms:
         piece, passes = self.piece, self._passes
         graph = passes.backward if half == "whole" else passes.halves[half == "weights"]
         early = 0 if half == "weights" else len(self.returned)
+        overwritten = [part.path in self.division.split.whole.overwritten for part in self.trained]
 
         def run(replica: Any, shared: Any, saved: Any, back: Any, handed: Any, sums: Any) -> Any:
             fixed, seeds = shared
@@ -177,7 +178,7 @@ class PiecePrograms:
             returned, rest = _stacked(results[:early]), _stacked(results[early:])
             if half == "inputs":
                 return returned, rest, []
-            return returned, [], [a + b.astype(a.dtype) for a, b in zip(sums, rest, strict=True)]
+            return returned, [], list(map(accumulated, sums, rest, overwritten))
 
         spread = self._spread(run, (P(), *[P(DATA)] * 4), P(DATA))
         returned = [self._crossing(value) for value in self.returned[:early]]

@@ -49,10 +49,18 @@ def wide(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
+def accumulated(so_far: jax.Array, gradient: jax.Array, overwritten: bool) -> jax.Array:
+    """The gradient with one more micro-batch's.
+
+    float8's next scales follow from the largest values seen, so the batch's are the largest.
+    """
+    return (jnp.maximum if overwritten else jnp.add)(so_far, gradient.astype(so_far.dtype))
+
+
 def as_share(total: Total, value: Any, rows: int) -> Any:
     """A share of `rows` rows, with a new first axis: its rows, or else a single entry."""
     if total.combine != "rows":
-        return value[None]
+        return jnp.asarray(value)[None]
     axis, outer = total.axis, value.shape[total.axis] // (rows * total.inner)
     shape = (*value.shape[:axis], outer, rows, total.inner, *value.shape[axis + 1 :])
     return jnp.moveaxis(value.reshape(shape), axis + 1, 0)

@@ -35,6 +35,8 @@ class Oracle:
     """The variables that a `compute_dtype` rounds."""
     trained: Sequence[str]
     training: bool
+    overwritten: frozenset[str]
+    """The parameters whose "gradient" is their next value: the largest over micro-batches."""
 
     def __call__(
         self, arrays: Arrays, shape: BatchShape, leaves: Sequence[Any], microbatches: int
@@ -42,7 +44,7 @@ class Oracle:
         """The first step's loss and gradients, as the row-weighted mean over micro-batches."""
         weights = {path: arrays[path] for path in self.trained}
         rest = {path: array for path, array in arrays.items() if path not in weights}
-        loss, gradients = 0.0, dict.fromkeys(weights, 0.0)
+        loss, gradients = 0.0, dict.fromkeys(weights, jnp.asarray(0.0))
         for i in range(min(microbatches, shape.rows)):
             part = [
                 array
@@ -51,10 +53,12 @@ class Oracle:
                 for leaf, array in zip(shape.leaves, leaves, strict=True)
             ]
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.task.seed), 0), i)
-            value, rest, found = self._gradient(weights, rest, shape.unflatten(part), key)
             share = len(range(i, shape.rows, microbatches)) / shape.rows
+            value, rest, found = self._gradient(share, weights, rest, shape.unflatten(part), key)
             loss += share * float(value)
-            gradients = {path: gradients[path] + share * found[path] for path in weights}
+            for path, new in found.items():
+                join = jnp.maximum if path in self.overwritten else jnp.add
+                gradients[path] = join(gradients[path], new)
         return loss, gradients
 
     def _gradient(self, *args: Any) -> tuple[jax.Array, dict[str, Any], dict[str, jax.Array]]:
@@ -68,10 +72,11 @@ class Oracle:
 
     @functools.cached_property
     def _step(self) -> jax.stages.Wrapped:
-        def step(scale: jax.Array, weights: Arrays, *args: Any) -> tuple[Any, ...]:
+        def step(scale: jax.Array, share: float, weights: Arrays, *args: Any) -> tuple[Any, ...]:
             value, pull, state = jax.vjp(lambda w: self._loss(w, *args), weights, has_aux=True)
-            (scaled,) = pull(jnp.asarray(scale, value.dtype))
-            return value, state, {path: x / scale for path, x in scaled.items()}
+            (scaled,) = pull(jnp.asarray(scale * share, value.dtype))
+            found = {p: x if p in self.overwritten else x / scale for p, x in scaled.items()}
+            return value, state, found
 
         return jax.jit(step)
 

@@ -138,20 +138,22 @@ def _compare(
         job.stepper.settle()
         pairs = zip(found.trained, found.slots, strict=True)
         gradients = {path: job.engine.copy("slots", slot.path) for path, slot in pairs}
+        overwritten = model.overwritten.intersection(gradients)  # The optimizer never sees theirs.
+        gradients |= {path: job.engine.copy("variables", path) for path in overwritten}
         del job  # The devices may have no room for a second.
 
         shape, leaves = found.read(batch)
         cast = model.trainable - model.overwritten
-        oracle = Oracle(task, model.frame, cast, found.trained, training)
+        oracle = Oracle(task, model.frame, cast, found.trained, training, model.overwritten)
         expected = oracle(arrays, shape, leaves, microbatches)
         tolerance = _tolerance(found.loss_graph(shape, training))
-        report = _report((loss, gradients), expected, tolerance)
+        report = _report((loss, gradients), expected, tolerance, overwritten)
         dtype = task.compute_dtype
         if report or dtype is None or dtype.itemsize > 2:
             return report
         nudged = (oracle(x, shape, leaves, microbatches) for x in _nudged(arrays, cast, dtype))
         gap, *noise = (
-            _worst(_report(each, expected, tolerance, _COARSE_FLOOR))
+            _worst(_report(each, expected, tolerance, overwritten, _COARSE_FLOOR))
             for each in ((loss, gradients), *nudged)
         )
     if not gap <= max(tolerance, _NUDGES * max(noise)) < np.inf:
@@ -164,9 +166,17 @@ def _compare(
     )
 
 
-def _report(found: Step, expected: Step, tolerance: float, share: float = _FLOOR) -> Report:
+def _report(
+    found: Step,
+    expected: Step,
+    tolerance: float,
+    overwritten: frozenset[str],
+    share: float = _FLOOR,
+) -> Report:
     (loss, gradients), (true_loss, true) = found, expected
-    floor = share * max(map(_largest, true.values()))
+    floor = share * max(
+        (_largest(x) for path, x in true.items() if path not in overwritten), default=0
+    )
     differences = {path: _difference(gradients[path], true[path], floor) for path in true}
     return Report(_difference(loss, true_loss, floor), differences, tolerance)
 
