@@ -156,10 +156,11 @@ def test_several_calls_of_fit_are_one_run(new_trainer, straight, tmp_path, same)
     close(fit(trainer, data, 6, tmp_path), straight(6)[4:])
 
 
-def test_a_loop_over_epochs_reads_the_data_again(new_trainer, tmp_path):
+@pytest.mark.parametrize(("kind", "counted"), [(list, True), (list, False), (iter, False)])
+def test_a_loop_over_epochs_reads_the_data_again(new_trainer, tmp_path, kind, counted):
     trainer, plain, data = new_trainer(), new_trainer(), list(resumable.batches(2))
-    for _ in range(2):
-        assert fit(trainer, data, None, tmp_path) == fit(plain, data)
+    for steps in (2, 4):
+        assert fit(trainer, kind(data), steps if counted else None, tmp_path) == fit(plain, data)
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])

@@ -62,10 +62,11 @@ def _go_on(job: Job, batches: Iterable[Any], feed: Feed, options: Options) -> li
         _seek(job, batches, feed, options, resumed)
         feed.reader.position = dataclasses.replace(feed.reader.position, passes=passes)
     skipped = feed.reader.position.batches
+    job.ran_out = False
     history = Loop(job, feed, options).run(_last_step(job, batches, skipped, options.steps))
     if not history and not (skipped and job.restored):
         raise Error("fit got no batches. If they come from an iterator, it may be used up.")
-    job.restored = False
+    job.restored, job.ran_out = False, options.steps is None or job.steps < options.steps
     if options.steps is not None and job.steps < options.steps:
         warnings.warn(
             f"The batches ran out at step {job.steps} of {options.steps}. "
@@ -79,7 +80,7 @@ def _seek(job: Job, batches: Iterable[Any], feed: Feed, options: Options, resume
     """Leave the data at their start, unless they are those of a run that is to be continued."""
     reader, position = feed.reader, job.position
     continues = options.checkpoints is not None or (job.restored and position.by_fit)
-    if not continues or not position.batches:
+    if not continues or not position.batches or (job.ran_out and not job.restored):
         return
     changed = any(differences(last, reader.facts) for last in job.run.data[-1:] if position.by_fit)
     if from_first(reader.starts_like(position) and not changed):

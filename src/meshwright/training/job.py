@@ -57,6 +57,8 @@ class Job:
         """The checkpoint folders that the job has saved into or restored from."""
         self.checkpoint: str | None = None
         """The last that it saved or restored, as `Run.resumed` names them."""
+        self.ran_out = False
+        """Whether the last `fit` read its data to their end."""
         self.has_restored = False
         self.resumed: Path | None = None
         """The folder from which `fit` restored by itself, if that was the last restore."""
