@@ -60,7 +60,7 @@ def chain_of(loss: LossGraph) -> Chain:
     """Find the places to cut, and what lies between them."""
     backbone = loss.backbone(peel_state(loss, loss.graph)).in_depth_order()
     state = zip(loss.changed, loss.state, strict=True)
-    together = {p: span for p, new in state if (span := backbone.uses(loss.variables[p], new))}
+    together = {p: uses for p, new in state if (uses := backbone.uses(loss.variables[p], new))}
     places = {
         boundary.index: boundary
         for boundary in backbone.boundaries

@@ -127,7 +127,8 @@ def _with_narrow_matmuls(fn: Callable[..., Any], dtype: np.dtype[Any], *args: An
     """`fn(*args)`, with its matmuls and convolutions in `dtype`, but for the precise ones."""
     with jax.default_matmul_precision(None) if dtype.itemsize < 4 else contextlib.nullcontext():
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(_evaluate(jaxpr, dtype, *jax.tree.leaves(args)))
+    results = _evaluate(jaxpr, dtype, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _evaluate(closed: Any, dtype: np.dtype[Any], *args: Any) -> list[Any]:

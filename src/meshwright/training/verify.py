@@ -190,16 +190,19 @@ def _tolerance(loss: LossGraph) -> float:
     values = [loss.variables[path] for path in loss.trained]
     values += [op.outputs[0] for op in loss.graph.walk() if op.name in PRODUCTS]
     values += narrowed_inputs(loss.graph).values()
-    narrowest = min(jnp.finfo(value.dtype).bits // 8 for value in values if is_inexact(value))
+    narrowest = min(
+        np.zeros((), value.dtype).real.itemsize for value in values if is_inexact(value)
+    )
     return _TOLERANCES[max(narrowest, 2)]
 
 
 def _nudged(arrays: Arrays, paths: Collection[str], dtype: np.dtype[Any]) -> Iterator[Arrays]:
     """The arrays, with those at `paths` off by their last digit in `dtype`, in either direction."""
-    rng, digit = np.random.default_rng(0), float(jnp.finfo(dtype).eps)
+    rng, digit = np.random.default_rng(0), float(jnp.spacing(jnp.ones((), dtype)))
     for _ in range(2):
         steps = {
-            p: rng.choice(np.float32([-digit, digit]), np.shape(arrays[p])) for p in sorted(paths)
+            p: rng.choice(np.array([-digit, digit], "float32"), np.shape(arrays[p]))
+            for p in sorted(paths)
         }
         for sign in (1, -1):
             moved = {
