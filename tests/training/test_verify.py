@@ -144,7 +144,7 @@ def test_a_doubled_gradient_is_found_in_bfloat16(make, monkeypatch):
 def test_the_reference_keeps_gradients_that_float16_would_lose():
     task = linear_task(lambda p, b: 1e-8 * squared_error(p, b), compute_dtype="float16")
     model, (shape, leaves) = traced(task).blueprint, traced(task).read(points(8))
-    oracle = Oracle(task, model.frame, model.trainable, traced(task).trained, True)
+    oracle = Oracle(task, model.frame, model.trainable, traced(task).trained, True, frozenset())
     found, expected = (
         oracle(linear(), shape, leaves, 1)[1],
         jax.grad(task.loss)(linear(), points(8)),
