@@ -34,8 +34,8 @@ class Task:
         frozen: Patterns for the paths of parameters that are not trained.
         shared: Patterns for the batch's arrays that have no rows.
         row_axis: The axis of the batch's arrays that holds the rows.
-        compute_dtype: The type to which parameters and floating-point inputs are cast for the
-            loss. Weights, optimizer state and other state keep their own.
+        compute_dtype: The type of matmuls, convolutions and activations. Labels, masks and tables
+            arrive unrounded, and weights, optimizer state and other state keep their own types.
     """
 
     init: Callable[..., Any]

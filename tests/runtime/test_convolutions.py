@@ -102,3 +102,17 @@ def test_any_convolutions_under_any_plan_equal_one_device(seed):
     }
     task = function_task(fn, signals(rng.choice([2, 6, 8]), (8, 4)), **shapes)
     assert_matches(task, [task.batch], **PLANS[seed % len(PLANS)])
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_penalty_that_convolves_a_sharded_kernel_with_itself(stages):
+    def loss(w, batch):
+        overlaps = convolve(w["k"].transpose(2, 0, 1), w["k"])
+        return example.loss(w, batch) + jnp.square(overlaps).mean()
+
+    example = function_task(
+        lambda w, x: convolve(x, w["k"]) @ w["v"], signals(2, (8, 4)), k=(8, 4, 8), v=(8, 4)
+    )
+    task = mw.Task(example.init, loss, optax.sgd(0.1), example.batch)
+    pins = {"shard": "weights", "layouts": {"k": P(), "v": P()}}
+    assert_matches(task, [task.batch], data=2, tensor=2, stages=stages, **pins)

@@ -11,10 +11,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshwright.graph.interpreter import Interpreter
 from meshwright.planner.storage import TENSOR, Storage, without_data
 from meshwright.runtime import totals
-from meshwright.runtime.lowering import split_rows
+from meshwright.runtime.lowering import Lowering, split_rows
 from meshwright.runtime.microbatches import Division
 from meshwright.runtime.reduction import (
     by_replica,
@@ -63,7 +62,7 @@ class Accumulator:
     ) -> tuple[list[Any], list[Any], list[Any]]:
         """The loss with `aux`, the gradients times the loss scale, and the new state."""
         split, parts = self.division.split, self.division.groups
-        run = Interpreter(constants=dict(zip(self.constants, constants, strict=True)))
+        run = Lowering(self.mesh).interpreter(dict(zip(self.constants, constants, strict=True)))
         given = [*(variables[p] for p in split.whole.paths), jax.random.fold_in(key, 0), *leaves]
         counts = run(split.head, given)
         given += counts

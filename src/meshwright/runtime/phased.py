@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from meshwright.graph.interpreter import Interpreter, large_constants
+from meshwright.graph.interpreter import large_constants
 from meshwright.graph.ir import Graph, Value
 from meshwright.graph.phases import Phase, into_phases
+from meshwright.runtime.lowering import Lowering
 from meshwright.runtime.stages import Stages, stage_jit
 from meshwright.sharding.placement import is_key, place
 
@@ -114,7 +115,8 @@ class Phased:
                     known |= {v: array[i].reshape(v.shape) for i, v in enumerate(key.values)}
                 else:
                     known[key] = array
-            run = Interpreter(constants=dict(zip(constants, placed, strict=True)))
+            lowering = Lowering(stages.meshes[phase.stage])
+            run = lowering.interpreter(dict(zip(constants, placed, strict=True)))
             outputs = run(graph, [known[value] for value in graph.inputs])
             made = dict(zip(kept, outputs, strict=False))
             packed = [jnp.stack([made[v].reshape(()) for v in p.values]) for p in packs.values()]
