@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from meshwright.runtime.hosts import Hosts
-from meshwright.runtime.launcher import members
+from meshwright.distributed.hosts import Hosts
+from meshwright.distributed.launcher import members
 
 _TIMEOUT_SECONDS = 600
 

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from meshwright.runtime import cores, membership
+from meshwright.distributed import cores, membership
 
 
 def main(name, machine, settings):

@@ -24,7 +24,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 @pytest.fixture
 def compiled_step():
     """The text of the program that a plan with one stage runs for the task's example."""
-    from meshwright.runtime.preview import lower_step
+    from meshwright.runtime.check.preview import lower_step
 
     def text(task, plan, optimised=True):
         lowered = lower_step(task, plan)

@@ -12,7 +12,7 @@ from oracle import by_path, plain_loop, plan_for
 
 import meshwright as mw
 from meshwright.models.presets import next_token_loss
-from meshwright.runtime.preview import lower_step
+from meshwright.runtime.check.preview import lower_step
 
 ROWS, LENGTH, VOCABULARY, STEPS = 8, 64, 96, 3
 SIZES = {"vocabulary": VOCABULARY, "context": LENGTH, "width": 64, "heads": 4, "layers": 2}

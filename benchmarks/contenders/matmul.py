@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import job
-from meshwright.runtime.tuning import keep_freed_memory
+from meshwright.distributed.tuning import keep_freed_memory
 
 
 def build(member, machine):

@@ -13,7 +13,7 @@ import meshwright as mw
 from benchmarks import other_jobs
 from benchmarks.contenders.ours import stepper
 from benchmarks.contenders.plain_jax import cast, place
-from meshwright.runtime.processes import join
+from meshwright.distributed.processes import join
 
 
 def build(member, machine, job, runner):

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import job
-from meshwright.runtime.processes import join
+from meshwright.distributed.processes import join
 
 
 def linear(params, path, x):

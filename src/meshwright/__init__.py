@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from meshwright import data, models, nn, schedules, sharding, strategy, variables
     from meshwright.cost.analysis import analyze
     from meshwright.cost.figures import Cost
+    from meshwright.distributed.processes import initialize
     from meshwright.errors import Error
-    from meshwright.planner.cluster import Cluster
-    from meshwright.planner.plan import Plan
+    from meshwright.hardware.cluster import Cluster
     from meshwright.planner.search import plan
-    from meshwright.runtime.processes import initialize
+    from meshwright.plans.plan import Plan
     from meshwright.sharding.layouts import LayoutMap
     from meshwright.sharding.meshes import mesh
     from meshwright.spec import Spec
@@ -50,16 +50,16 @@ __all__ = [
 
 # Where each name is defined. The other public names are packages.
 _MODULES = {
-    "Cluster": "planner.cluster",
+    "Cluster": "hardware.cluster",
     "Cost": "cost.figures",
     "Error": "errors",
     "LayoutMap": "sharding.layouts",
-    "Plan": "planner.plan",
+    "Plan": "plans.plan",
     "Spec": "spec",
     "Task": "task",
     "Trainer": "training.trainer",
     "analyze": "cost.analysis",
-    "initialize": "runtime.processes",
+    "initialize": "distributed.processes",
     "mesh": "sharding.meshes",
     "plan": "planner.search",
     "verify": "training.verify",

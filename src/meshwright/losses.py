@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from meshwright.errors import Error, listing
 from meshwright.frontends.base import Arrays, is_array, is_inexact
 from meshwright.frontends.layers import normalizers_of
-from meshwright.graph.extract import extract
-from meshwright.graph.ir import Value
-from meshwright.graph.layers import is_under
-from meshwright.graph.loss import LossGraph
-from meshwright.graph.precision.tracing import trace_mixed
-from meshwright.graph.running_sums import without_running_sums
+from meshwright.ir.extract import extract
+from meshwright.ir.graph import Value
+from meshwright.ir.layers import is_under
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.precision.tracing import trace_mixed
+from meshwright.ir.running_sums import without_running_sums
 from meshwright.sharding.batches import BatchShape
-from meshwright.variables.blueprint import Blueprint, first_line
+from meshwright.variables.abstract_model import AbstractModel, first_line
 
 
 def trace_loss(
     call: Callable[[Any, Any, Any, bool], Any],
-    model: Blueprint,
+    model: AbstractModel,
     trained: tuple[str, ...],
     frozen: Collection[str],
     batch: BatchShape,
@@ -88,7 +88,7 @@ def trace_loss(
     )
 
 
-def _assigned(model: Blueprint, before: Arrays, after: Arrays) -> list[str]:
+def _assigned(model: AbstractModel, before: Arrays, after: Arrays) -> list[str]:
     """The parameters that a call replaced, but for those that a layer normalises in place."""
     paths = [p for p in before if p in model.trainable and after.get(p, before[p]) is not before[p]]
     layers = normalizers_of(model.frame.build(before)) if paths else []

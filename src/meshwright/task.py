@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from meshwright.errors import Error, whole_number
-from meshwright.graph.interaction import Study
-from meshwright.graph.loss import LossGraph
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.losses import explaining, trace_loss
 from meshwright.sharding.batches import BatchShape, read_batch
 from meshwright.sharding.patterns import as_patterns, select
-from meshwright.variables.blueprint import Blueprint, first_line, takes, trace_init
+from meshwright.variables.abstract_model import AbstractModel, first_line, takes, trace_init
 from meshwright.variables.slots import Slot, find_slots
 
 
@@ -92,10 +92,10 @@ class TracedTask:
         self.task = task
         self.example, _ = read_batch(task.batch, task.row_axis, tuple(task.shared))
         self.loss_graph = functools.lru_cache(maxsize=32)(self._trace_loss)
-        self.study = functools.lru_cache(maxsize=16)(self._study)
+        self.analysis = functools.lru_cache(maxsize=16)(self._analysis)
 
     @functools.cached_property
-    def blueprint(self) -> Blueprint:
+    def abstract_model(self) -> AbstractModel:
         def exercise(model: Any) -> Any:
             zeros = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.example.leaves]
             batch = self.example.unflatten(zeros)
@@ -107,12 +107,12 @@ class TracedTask:
     @functools.cached_property
     def frozen(self) -> set[str]:
         """The paths that the task's patterns freeze."""
-        return select(self.task.frozen, self.blueprint.shapes, "frozen")
+        return select(self.task.frozen, self.abstract_model.shapes, "frozen")
 
     @functools.cached_property
     def trained(self) -> tuple[str, ...]:
         """The paths of the trained variables, in the order of the optimizer's tree."""
-        model = self.blueprint
+        model = self.abstract_model
         paths = model.trainable - self.frozen
         if not paths:
             raise Error(
@@ -124,44 +124,44 @@ class TracedTask:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Tells this model from one with other paths, shapes or types."""
-        shapes = self.blueprint.shapes
+        shapes = self.abstract_model.shapes
         text = "\n".join(f"{p} {shapes[p].shape} {shapes[p].dtype}" for p in sorted(shapes))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def with_optimizer(self, optimizer: Any) -> "TracedTask":
         """The same model and loss under another optimizer, without tracing `init` again."""
         other = traced(dataclasses.replace(self.task, optimizer=optimizer))
-        other.blueprint = self.blueprint
+        other.abstract_model = self.abstract_model
         return other
 
     def with_seed(self, seed: int) -> "TracedTask":
         """The same model and loss with other keys for the loss, without tracing `init` again."""
         other = traced(dataclasses.replace(self.task, seed=seed))
-        other.blueprint = self.blueprint
+        other.abstract_model = self.abstract_model
         return other
 
     def tree(self, leaves: Sequence[Any]) -> Any:
         """One leaf for each of `trained`, in the tree that the optimizer sees."""
-        return self.blueprint.frame.tree(dict(zip(self.trained, leaves, strict=True)))
+        return self.abstract_model.frame.tree(dict(zip(self.trained, leaves, strict=True)))
 
     @functools.cached_property
     def optimizer_state(self) -> Any:
         """The optimizer's state, as shapes."""
-        shapes = [self.blueprint.shapes[path] for path in self.trained]
+        shapes = [self.abstract_model.shapes[path] for path in self.trained]
         return jax.eval_shape(lambda leaves: self.task.optimizer.init(self.tree(leaves)), shapes)
 
     @functools.cached_property
     def slots(self) -> list[Slot]:
-        shapes = {path: array.shape for path, array in self.blueprint.shapes.items()}
+        shapes = {path: array.shape for path, array in self.abstract_model.shapes.items()}
         return find_slots(self.optimizer_state, self.tree(self.trained), shapes)
 
     def read(self, batch: Any) -> tuple[BatchShape, list[Any]]:
         """Check a batch, and return its shape and leaves."""
         return read_batch(batch, self.task.row_axis, (), like=self.example)
 
-    def _study(self, batch: BatchShape, training: bool) -> Study:
+    def _analysis(self, batch: BatchShape, training: bool) -> BatchAnalysis:
         whole = self.loss_graph(batch, training)
-        return Study(whole, lambda rows: self.loss_graph(batch.with_rows(rows), training))
+        return BatchAnalysis(whole, lambda rows: self.loss_graph(batch.with_rows(rows), training))
 
     def _call_loss(self, model: Any, batch: Any, key: Any, training: bool) -> Any:
         offered = {"key": key, "training": training}
@@ -169,7 +169,7 @@ class TracedTask:
         return self.task.loss(model, batch, **extras)
 
     def _trace_loss(self, batch: BatchShape, training: bool) -> LossGraph:
-        model, trained, dtype = self.blueprint, self.trained, self.task.compute_dtype
+        model, trained, dtype = self.abstract_model, self.trained, self.task.compute_dtype
         with explaining(batch, self.example):
             return trace_loss(self._call_loss, model, trained, self.frozen, batch, training, dtype)
 

@@ -9,10 +9,10 @@ from flax import nnx
 from jax import lax
 
 import meshwright as mw
-from meshwright.cost.activations import kept_by_loss
+from meshwright.cost.activations import loss_residuals
 from meshwright.cost.rules import flops, matmul_flops
-from meshwright.graph.extract import prune
-from meshwright.graph.trace import trace
+from meshwright.ir.extract import prune
+from meshwright.ir.trace import trace
 from meshwright.models.gpt2 import Block, GPT2Config
 from meshwright.task import traced
 
@@ -124,5 +124,5 @@ def test_a_task_keeps_activations_and_no_casts_of_weights():
     task = mw.Task(
         lambda: jnp.ones((2, 16, 16)), loss, optax.sgd(1), batch, compute_dtype="bfloat16"
     )
-    found = kept_by_loss(traced(task).loss_graph(traced(task).example, True))
+    found = loss_residuals(traced(task).loss_graph(traced(task).example, True))
     assert [item.nbytes for item in found] == [2 * 8 * 16] * 2

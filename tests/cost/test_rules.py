@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import meshwright as mw
 from meshwright import Spec
 from meshwright.cost.rules import flops, matmul_flops
-from meshwright.graph.trace import trace
+from meshwright.ir.trace import trace
 
 b, s, n = sympy.symbols("b s n")
 

@@ -151,7 +151,9 @@ def test_tracing_a_task_and_saving_hold_no_copy_of_the_weights(tmp_path, dtype):
     assert saving < (tmp_path / "model.safetensors").stat().st_size / 2
 
     task = mw.Task(lambda: load(tmp_path, dtype), next_token_loss, optax.sgd(0.1), BATCH)
-    large = [value.data for value in traced(task).blueprint.graph.constants() if value.size > 4096]
+    large = [
+        value.data for value in traced(task).abstract_model.graph.constants() if value.size > 4096
+    ]
     assert len(large) == 6
     # Only a view of the file sees what is written there afterwards.
     with (tmp_path / "model.safetensors").open("r+b") as file:

@@ -13,8 +13,8 @@ from toys import language_task
 
 import meshwright as mw
 from benchmarks.planning import gpt, published
-from meshwright.planner.estimate import MEMORY_KINDS, TIME_CAUSES
-from meshwright.planner.pacing import Pipeline
+from meshwright.planner.estimate.pacing import Pipeline
+from meshwright.plans.estimate import MEMORY_KINDS, TIME_CAUSES
 
 PLAIN = {"shard": "none", "remat": "full", "schedule": "1f1b", "sequence_parallel": False}
 big = functools.cache(functools.partial(gpt.task, scanned=True))

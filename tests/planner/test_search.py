@@ -13,9 +13,9 @@ from toys import TENSOR_LAYOUTS, language_task, linear_task, masked_mean, predic
 
 import meshwright as mw
 from benchmarks.planning import gpt
-from meshwright.planner import hardware, probes
-from meshwright.planner.hardware import Link
-from meshwright.planner.plan import SETTINGS
+from meshwright.hardware import presets, probes
+from meshwright.hardware.presets import Link
+from meshwright.plans.plan import SETTINGS
 
 toy = functools.cache(language_task)
 
@@ -44,8 +44,8 @@ def test_a_toy_gets_plain_data_parallelism_and_nothing_is_timed(monkeypatch):
 def two_cores(flops=1.0, link=1.0, memory=1.0):
     rate, connection = 9e10 * flops, Link(4e9 * link, 1e-5)
     rates = {"flops": rate, "float32_flops": rate, "memory_bandwidth": 2e10 * memory}
-    speeds = hardware.Speeds(**rates, link=connection, network=connection, measured=True)
-    return mw.Cluster(hardware.Hardware("cpu", "cpu", 10**10, 2, speeds), 2)
+    speeds = presets.Speeds(**rates, link=connection, network=connection, measured=True)
+    return mw.Cluster(presets.Hardware("cpu", "cpu", 10**10, 2, speeds), 2)
 
 
 def small(rows):

@@ -15,7 +15,7 @@ from runtime import pipelined_processes
 from toys import language_task, masked_mean, token_losses, tokens
 
 import meshwright as mw
-from meshwright.runtime import executor
+from meshwright.runtime.pipeline import executor
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 

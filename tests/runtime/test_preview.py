@@ -7,8 +7,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
-from meshwright.runtime.collectives import Collective, collectives
-from meshwright.runtime.preview import Traffic, compile_step
+from meshwright.runtime.check.collectives import Collective, collectives
+from meshwright.runtime.check.preview import Traffic, compile_step
 
 MESH = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "tensor"))
 

@@ -10,7 +10,7 @@ import optax
 import resumable
 
 import meshwright as mw
-from meshwright.runtime import agreement
+from meshwright.distributed import agreement
 
 
 def outcome(action):

@@ -25,7 +25,7 @@ from toys import (
 )
 
 import meshwright as mw
-from meshwright.planner.printing import human_seconds
+from meshwright.plans.printing import human_seconds
 
 
 def trainer_for(task, **pins):

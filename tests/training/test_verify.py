@@ -20,7 +20,8 @@ from toys import (
 )
 
 import meshwright as mw
-from meshwright.runtime import accumulate, lowering
+from meshwright.lowering import ops
+from meshwright.runtime.spmd import accumulate
 from meshwright.task import traced
 from meshwright.training.oracle import Oracle
 
@@ -70,9 +71,9 @@ def test_the_plan_is_traced_at_full_precision_where_the_default_rounds(stages, m
             args = [lax.reduce_precision(x, 8, 10) for x in args]
         return apply(op, args)
 
-    apply = lowering.apply
-    monkeypatch.setattr(lowering, "apply", as_a_gpu_would)
-    monkeypatch.setattr(lowering, "_has_leading_axes", lambda op: False)
+    apply = ops.apply
+    monkeypatch.setattr(ops, "apply", as_a_gpu_would)
+    monkeypatch.setattr(ops, "_has_leading_axes", lambda op: False)
     with jax.default_matmul_precision(None):
         task = language_task(layers=1)
         assert mw.verify(task, plan_for(task, stages=stages))
@@ -143,7 +144,7 @@ def test_a_doubled_gradient_is_found_in_bfloat16(make, monkeypatch):
 
 def test_the_reference_keeps_gradients_that_float16_would_lose():
     task = linear_task(lambda p, b: 1e-8 * squared_error(p, b), compute_dtype="float16")
-    model, (shape, leaves) = traced(task).blueprint, traced(task).read(points(8))
+    model, (shape, leaves) = traced(task).abstract_model, traced(task).read(points(8))
     oracle = Oracle(task, model.frame, model.trainable, traced(task).trained, True, frozenset())
     found, expected = (
         oracle(linear(), shape, leaves, 1)[1],

@@ -10,9 +10,9 @@ import typer
 from meshwright import __version__
 from meshwright.cli import analyze, launch, plan, train, verify
 from meshwright.cli.options import TAKES_FILES
+from meshwright.distributed import membership
+from meshwright.distributed.worker import Failure
 from meshwright.errors import Error
-from meshwright.runtime import membership
-from meshwright.runtime.worker import Failure
 
 __all__: list[str] = []
 

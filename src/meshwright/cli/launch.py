@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from meshwright.distributed import launcher
+from meshwright.distributed.hosts import Hosts
 from meshwright.errors import Error
-from meshwright.runtime import launcher
-from meshwright.runtime.hosts import Hosts
 
 
 def launch(

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from meshwright.runtime import membership
+from meshwright.distributed import membership
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ from meshwright.cli.recipe import Recipe, with_shape
 from meshwright.errors import Error
 
 if TYPE_CHECKING:
-    from meshwright.planner.printing import Table
-    from meshwright.runtime.preview import Traffic
+    from meshwright.plans.printing import Table
+    from meshwright.runtime.check.preview import Traffic
 
 
 @with_pins
@@ -58,7 +58,7 @@ def plan(
 ) -> None:
     """Find the best plan for a cluster, and explain it. No accelerator is needed."""
     from meshwright.cli.report import page
-    from meshwright.planner.plan_file import to_json
+    from meshwright.plans.file import to_json
 
     recipe = Recipe(files=options.data_files(context, data), **shape)
     cluster = None if cluster_name is None else _cluster(cluster_name, memory)
@@ -77,7 +77,7 @@ def plan(
             out.say(f"{subject}\n{found}")
         record, tables = to_json(found), []
         if check:
-            from meshwright.runtime.preview import compile_step
+            from meshwright.runtime.check.preview import compile_step
 
             out.say("\nCompiling the step, which takes minutes for a deep model.")
             traffic = compile_step(target.task, found)
@@ -106,7 +106,7 @@ def _cluster(text: str, memory: str | None) -> "mw.Cluster":
 
 def _subject(name: str, task: "mw.Task", cluster: "mw.Cluster") -> str:
     from meshwright.cli.symbolic_task import sequence_length
-    from meshwright.planner.printing import human_bytes, printable
+    from meshwright.plans.printing import human_bytes, printable
     from meshwright.task import traced
 
     length = sequence_length(task)
@@ -116,7 +116,7 @@ def _subject(name: str, task: "mw.Task", cluster: "mw.Cluster") -> str:
 
 
 def _traffic_table(traffic: Sequence["Traffic"]) -> "Table":
-    from meshwright.planner.printing import Table, human_bytes
+    from meshwright.plans.printing import Table, human_bytes
 
     rows = [["part of the step", "collective", "axis", "calls", "bytes"]]
     rows += [[t.part, t.kind, t.axis, f"{t.calls:,}", human_bytes(t.nbytes)] for t in traffic]

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from meshwright import schedules
-from meshwright.planner import printing
-from meshwright.planner.estimate import MEMORY_KINDS, Estimate
-from meshwright.planner.plan import Plan
-from meshwright.planner.printing import Table, human_bytes, human_seconds
-from meshwright.planner.staging import schedule_of
+from meshwright.parallel.pipeline.staging import schedule_of
+from meshwright.plans import printing
+from meshwright.plans.estimate import MEMORY_KINDS, Estimate
+from meshwright.plans.plan import Plan
+from meshwright.plans.printing import Table, human_bytes, human_seconds
 
 # From the palette of Okabe and Ito, whose colours stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")

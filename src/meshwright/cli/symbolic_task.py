@@ -13,7 +13,7 @@ from meshwright.errors import Error, whole_number
 from meshwright.sharding.batches import Leaf
 from meshwright.spec import Spec
 from meshwright.task import Task, traced
-from meshwright.variables.blueprint import takes
+from meshwright.variables.abstract_model import takes
 
 
 def task_cost(task: Task, sizes: Mapping[str, int]) -> Cost:

@@ -14,8 +14,8 @@ from meshwright.cli import metrics, options, output, targets
 from meshwright.cli.flags import Given
 from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.recipe import Recipe, Target, with_learning, with_shape
+from meshwright.distributed import launcher, membership
 from meshwright.errors import Error, listing
-from meshwright.runtime import launcher, membership
 
 Record = dict[str, Any]
 
@@ -185,7 +185,7 @@ def _check_exportable(name: str, target: Target) -> None:
     from meshwright.models.hub.architectures import FORMATS
     from meshwright.task import traced
 
-    model = traced(target.task).blueprint
+    model = traced(target.task).abstract_model
     if not isinstance(model.frame.build(dict(model.shapes)), tuple(f.model for f in FORMATS)):
         raise Error(
             f"--export writes {listing([form.model.__name__ for form in FORMATS])} from mw.models, "

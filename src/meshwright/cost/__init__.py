@@ -1,1 +1,1 @@
-"""Private. FLOPs and bytes, read from a graph, as numbers or as formulas."""
+"""FLOPs and activation bytes, read from a graph, as numbers or as formulas."""

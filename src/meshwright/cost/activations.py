@@ -12,16 +12,16 @@ from typing import Any
 from meshwright.cost.backward import Backward, arguments, carried, reverse
 from meshwright.cost.derivatives import Needs
 from meshwright.cost.rules import VIEWS, Counter
-from meshwright.graph.axes import ELEMENTWISE
-from meshwright.graph.ir import Graph, Op, Value
-from meshwright.graph.loss import LossGraph
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.ops.dims import ELEMENTWISE
 
 _FUSED = ELEMENTWISE | VIEWS
 _RANDOM = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "threefry2x32"})
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Kept:
+class Residual:
     """An array that lasts from the forward pass to the backward pass."""
 
     value: Value
@@ -35,7 +35,7 @@ class Kept:
         return self.value.nbytes * self.copies
 
 
-def kept_by_loss(loss: LossGraph) -> list[Kept]:
+def loss_residuals(loss: LossGraph) -> list[Residual]:
     """What a task's loss keeps for the gradient of its trained variables."""
     trained = [loss.variables[path] for path in loss.trained]
     return kept(loss.graph, trained, loss.leaves, [loss.loss])
@@ -46,19 +46,19 @@ def kept(
     wrt: Iterable[Value],
     data: Iterable[Value],
     outputs: Iterable[Value] | None = None,
-) -> list[Kept]:
+) -> list[Residual]:
     """What `graph` keeps to take gradients from `outputs` to the inputs in `wrt`.
 
     Only what depends on `data` or on random numbers counts: weights and their casts do not.
     """
-    return kept_by(reverse(graph, wrt, outputs), data, Counter())
+    return residuals_of(reverse(graph, wrt, outputs), data, Counter())
 
 
-def kept_by(backward: Backward, data: Iterable[Value], count: Counter) -> list[Kept]:
+def residuals_of(backward: Backward, data: Iterable[Value], count: Counter) -> list[Residual]:
     """`kept` for a pass that is already worked out."""
     active = _activations(backward.forward, data)
     needs = dict(backward.needs)
-    found: list[Kept] = []
+    found: list[Residual] = []
     for op in backward.steps:
         if not op.scopes:
             found += _inside(backward, op, active, needs, count)
@@ -75,19 +75,19 @@ def _activations(ops: Iterable[Op], data: Iterable[Value]) -> set[Value]:
 
 def _inside(
     backward: Backward, op: Op, active: Collection[Value], needs: Needs, count: Counter
-) -> Iterator[Kept]:
+) -> Iterator[Residual]:
     """What the bodies of a loop or branch keep. What they only borrow is added to `needs`."""
     for inner in backward.steps[op].bodies:
         positions, carries = arguments(op, inner.graph), carried(op)
         data = [v for v, i in positions.items() if op.inputs[i] in active or i in carries]
-        for item in kept_by(inner, data, count):
+        for item in residuals_of(inner, data, count):
             if item.value in positions and positions[item.value] not in carries:
                 needs[op.inputs[positions[item.value]]] = True
             else:
-                yield Kept(item.value, (op, *item.ops), item.copies * count.repeats(op))
+                yield Residual(item.value, (op, *item.ops), item.copies * count.repeats(op))
 
 
-def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iterator[Kept]:
+def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iterator[Residual]:
     """Keep each needed value, or what it can be derived from if that takes no more bytes."""
     chosen: dict[Value, Op | None] = {}
     viewed: dict[Value, Value] = {}
@@ -122,7 +122,7 @@ def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iter
             else:
                 settle(value, derived)
     for value, reader in chosen.items():
-        yield Kept(value, () if reader is None else (reader,))
+        yield Residual(value, () if reader is None else (reader,))
 
 
 def _derived(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshwright.cost.activations import kept_by
+from meshwright.cost.activations import residuals_of
 from meshwright.cost.backward import reverse
 from meshwright.cost.counting import FormulaCounter
 from meshwright.cost.failures import explained
@@ -18,14 +18,14 @@ from meshwright.cost.symbols import Fact, abstract, analysing, dimension, read_f
 from meshwright.cost.tally import Tally
 from meshwright.formulas import names_in, parse
 from meshwright.frontends.base import is_array
-from meshwright.graph.extract import prune
-from meshwright.graph.ir import Graph, Value
-from meshwright.graph.marks import PATH, Recorder
-from meshwright.graph.owners import layer_of, owners
-from meshwright.graph.precision.tracing import trace_mixed
+from meshwright.ir.extract import prune
+from meshwright.ir.graph import Graph, Value
+from meshwright.ir.marks import PATH, Recorder
+from meshwright.ir.owners import layer_of, owners
+from meshwright.ir.precision.tracing import trace_mixed
 from meshwright.sharding.patterns import select
 from meshwright.spec import Spec
-from meshwright.variables.blueprint import check_init, parameters_of, takes, trace_init
+from meshwright.variables.abstract_model import check_init, parameters_of, takes, trace_init
 
 
 def analyze(
@@ -153,7 +153,7 @@ def _count(traced: _Traced, names: set[str], facts: tuple[Fact, ...]) -> Cost:
     for op, work in tally.backward(backward):
         terms[owned.ops[op]].backward_matmul_flops.append(work.matmul)
         terms[owned.ops[op]].backward_flops.append(work.flops)
-    for item in kept_by(backward, traced.data, count):
+    for item in residuals_of(backward, traced.data, count):
         size = count.size((*item.value.shape, item.value.dtype.itemsize)) * item.copies
         terms[owned.ops[item.ops[-1]] if item.ops else ""].activation_bytes.append(size)
     for value in traced.parameters:

@@ -10,7 +10,7 @@ import jax.ad_checkpoint
 from meshwright.cost.derivatives import Derivative, Needs, derivative, is_compound
 from meshwright.cost.rules import Counter, Work
 from meshwright.frontends.base import is_inexact
-from meshwright.graph.ir import Graph, Op, Scope, Value
+from meshwright.ir.graph import Graph, Op, Scope, Value
 
 _FLAT = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
 _BILINEAR = frozenset({"dot_general", "conv_general_dilated"})

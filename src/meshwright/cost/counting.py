@@ -11,7 +11,7 @@ import sympy
 from meshwright.cost.rules import Counter, Work
 from meshwright.cost.symbols import Fact
 from meshwright.formulas import at_least, clamps, parse, simplified
-from meshwright.graph.ir import Graph, Op
+from meshwright.ir.graph import Graph, Op
 
 
 class FormulaCounter(Counter):

@@ -14,8 +14,8 @@ from meshwright.cost.rules import Counter
 from meshwright.cost.symbols import abstract
 from meshwright.formulas import simplified
 from meshwright.frontends.base import is_array, is_inexact
-from meshwright.graph.ir import Op
-from meshwright.graph.marks import PREFIX, Mark
+from meshwright.ir.graph import Op
+from meshwright.ir.marks import PREFIX, Mark
 from meshwright.spec import Spec
 
 REPLACED, STAND_IN, UNTRACED = "replaced", "stand-in", "untraced"

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from meshwright.cost.rules import PRODUCTS, VIEWS, Counter, Work
+from meshwright.cost.rules import MATMULS, VIEWS, Counter, Work
 from meshwright.frontends.base import is_inexact
-from meshwright.graph.extract import extract
-from meshwright.graph.ir import Graph, Op, Value, rename, substitute
-from meshwright.graph.trace import bind, differentiate
+from meshwright.ir.extract import extract
+from meshwright.ir.graph import Graph, Op, Value, rename, substitute
+from meshwright.ir.trace import bind, differentiate
 
 Needs = dict[Value, bool]
 """Values that a backward pass reads. True where a product reads one, which needs it in memory."""
@@ -116,6 +116,6 @@ def _operands(graph: Graph) -> set[Value]:
     """The values that a product reads, as they are or through a view."""
     found: set[Value] = set()
     for op in reversed(graph.ops):
-        if op.name in PRODUCTS or (op.name in VIEWS and not found.isdisjoint(op.outputs)):
+        if op.name in MATMULS or (op.name in VIEWS and not found.isdisjoint(op.outputs)):
             found.update(op.inputs)
     return found

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from meshwright.errors import Error, listing
-from meshwright.graph.marks import Recorder
-from meshwright.variables.blueprint import first_line
+from meshwright.ir.marks import Recorder
+from meshwright.variables.abstract_model import first_line
 
 Frames = list[tuple[FrameType, int]]
 

@@ -11,7 +11,7 @@ import sympy
 from meshwright.cost.symbols import Fact
 from meshwright.errors import Error, listing, nearest, whole_number
 from meshwright.formulas import simplified
-from meshwright.graph.marks import is_within, join
+from meshwright.ir.marks import is_within, join
 from meshwright.spec import Spec
 
 OWN = "(own)"

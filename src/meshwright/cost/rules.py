@@ -8,9 +8,9 @@ from typing import Any
 
 from jax.extend import core
 
-from meshwright.graph.axes import ELEMENTWISE
-from meshwright.graph.ir import Graph, Op
-from meshwright.graph.trace import flatten
+from meshwright.ir.graph import Graph, Op
+from meshwright.ir.ops.dims import ELEMENTWISE
+from meshwright.ir.trace import flatten
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
+MATMULS = _names("dot_general conv_general_dilated ragged_dot_general")
 VIEWS = _names(
     """broadcast_in_dim copy device_put layout_constraint name pvary reshape reshard rev
     sharding_constraint squeeze stage stop_gradient tile transpose"""

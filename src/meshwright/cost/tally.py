@@ -6,8 +6,8 @@ from meshwright.cost.backward import Backward, Step
 from meshwright.cost.counting import FormulaCounter
 from meshwright.cost.declared import REPLACED, STAND_IN, UNTRACED, declaration
 from meshwright.cost.rules import Work
-from meshwright.graph.ir import Op
-from meshwright.graph.marks import marks_in
+from meshwright.ir.graph import Op
+from meshwright.ir.marks import marks_in
 
 Shares = Iterator[tuple[Op, Work]]
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshwright.errors import Error
-from meshwright.graph.trace import bind, trace
+from meshwright.ir.trace import bind, trace
 from meshwright.nn.symbolic import checked_size, with_symbolic_sizes
 from meshwright.variables import with_layouts
 

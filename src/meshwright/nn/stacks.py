@@ -9,7 +9,7 @@ from flax import nnx
 from meshwright.errors import Error
 from meshwright.nn.combinators import Layer, as_layers, as_tuple, from_tuple
 from meshwright.nn.symbolic import checked_size
-from meshwright.variables.blueprint import parameters_of, takes
+from meshwright.variables.abstract_model import parameters_of, takes
 
 
 class _Stack(nnx.Module):

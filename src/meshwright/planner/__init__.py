@@ -1,1 +1,1 @@
-"""Private. Plans, and how one is chosen."""
+"""The search for the best plan that agrees with the pins."""

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshwright.planner.plan import CHOICES
-from meshwright.planner.review import example_study
-from meshwright.planner.storage import TENSOR
-from meshwright.planner.workload import Workload
+from meshwright.parallel.state import TENSOR
+from meshwright.planner.estimate.workload import Workload
+from meshwright.planner.review import example_analysis
+from meshwright.plans.plan import CHOICES
 from meshwright.schedules import Schedule
 from meshwright.schedules.builders import NAMES
 from meshwright.sharding.layouts import uses
@@ -134,8 +134,8 @@ def spaces(
 
     `widest` bounds the tensor degree at first. `any_count` lets micro-batches change the numbers.
     """
-    task, study = load.task, example_study(load.task)
-    specs = (*load.pinned.values(), *task.blueprint.layouts.values())
+    task, analysis = load.task, example_analysis(load.task)
+    specs = (*load.pinned.values(), *task.abstract_model.layouts.values())
     asked = any(uses(spec, TENSOR) for spec in specs)
     usual = range(1 + asked, widest + 1), len(load.chain.layers)
     every = range(1, devices + 1), len(load.chain.places)
@@ -147,9 +147,9 @@ def spaces(
             rows=task.example.rows,
             tensors=tensors,
             pieces=pieces,
-            whole_batch=bool(study.reason or study.feedback),
+            whole_batch=bool(analysis.reason or analysis.feedback),
         )
-        if free and study.reason is None and study.whole.ordered:
+        if free and analysis.reason is None and analysis.whole.ordered:
             yield dataclasses.replace(space, pieces=1, whole_batch=True)
         yield space
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from meshwright.cost.rules import flops, matmul_flops
 from meshwright.errors import Error
-from meshwright.graph.ir import Op, Value
-from meshwright.graph.layers import Backbone
-from meshwright.graph.loss import LossGraph
-from meshwright.graph.pieces import Partition, peel_state
-from meshwright.graph.stacks import find_stacks
+from meshwright.ir.graph import Op, Value
+from meshwright.ir.layers import Backbone
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.stacks import find_stacks
+from meshwright.parallel.pipeline.pieces import Partition, peel_state
 from meshwright.planner.balance import balance
 
 # Work is counted in FLOPs of forward products. Other operations wait for memory, so each of theirs

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from meshwright.errors import Error
 from meshwright.planner.choices import Choice
-from meshwright.planner.estimate import Estimate
-from meshwright.planner.estimator import Estimator
+from meshwright.planner.estimate.estimator import Estimator
+from meshwright.plans.estimate import Estimate
 
 ALTERNATIVES = 4
 # Choices that must be slower than the best by this factor are not looked at more closely.

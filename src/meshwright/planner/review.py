@@ -4,13 +4,13 @@ import collections
 import dataclasses
 
 from meshwright.errors import listing
-from meshwright.graph.interaction import Study
-from meshwright.graph.pieces import Part
-from meshwright.graph.stacks import find_stacks
-from meshwright.planner.plan import Plan
-from meshwright.planner.printing import Holding
-from meshwright.planner.staging import Staging, staging
-from meshwright.planner.storage import Storage, storage
+from meshwright.ir.rows.analysis import BatchAnalysis
+from meshwright.ir.stacks import find_stacks
+from meshwright.parallel.pipeline.pieces import Part
+from meshwright.parallel.pipeline.staging import Staging, staging
+from meshwright.parallel.state import StateSharding, sharding
+from meshwright.plans.plan import Plan
+from meshwright.plans.printing import Holding
 from meshwright.sharding.layouts import describe
 from meshwright.task import TracedTask
 
@@ -18,20 +18,20 @@ ORDERED = "The loss draws random numbers or changes state"
 """How the search starts its note on the count of micro-batches that it chose."""
 
 
-def example_study(task: TracedTask) -> Study:
+def example_analysis(task: TracedTask) -> BatchAnalysis:
     """The training loss of the example batch. One row alone shows nothing about rows."""
     if task.example.rows == 1:
         try:
-            return task.study(task.example.with_rows(2), True)
+            return task.analysis(task.example.with_rows(2), True)
         except (TypeError, ValueError):  # This loss takes exactly one row.
             pass
-    return task.study(task.example, True)
+    return task.analysis(task.example, True)
 
 
-def plan_storage(task: TracedTask, plan: Plan) -> Storage:
+def plan_sharding(task: TracedTask, plan: Plan) -> StateSharding:
     """The layouts under a plan. Raises `Error` if one does not fit."""
     stacks = find_stacks(task.loss_graph(task.example, True))
-    return storage(task, plan, {path: axis for s in stacks for path, axis in s.axes.items()})
+    return sharding(task, plan, {path: axis for s in stacks for path, axis in s.axes.items()})
 
 
 def review(task: TracedTask, plan: Plan) -> Plan:
@@ -39,7 +39,7 @@ def review(task: TracedTask, plan: Plan) -> Plan:
 
     Raises `Error` if the plan does not work for the task.
     """
-    layouts, placed = plan_storage(task, plan), staging(task, plan)
+    layouts, placed = plan_sharding(task, plan), staging(task, plan)
     holdings = _holdings(task, layouts, placed)
     notes = (*plan.notes, *_row_notes(task, plan), *layouts.notes, *_stage_notes(plan, placed))
     return dataclasses.replace(plan, notes=notes, _holdings=holdings, _fingerprint=task.fingerprint)
@@ -53,7 +53,7 @@ def with_microbatches(task: TracedTask, plan: Plan, count: int) -> Plan:
     return dataclasses.replace(changed, notes=(*kept, *new), estimate=None)
 
 
-def _holdings(task: TracedTask, layouts: Storage, placed: Staging) -> tuple[Holding, ...]:
+def _holdings(task: TracedTask, layouts: StateSharding, placed: Staging) -> tuple[Holding, ...]:
     slot_bytes: collections.Counter[Part] = collections.Counter()
     for slot, spec in zip(task.slots, layouts.slots, strict=True):
         held = placed.slots[slot.path]
@@ -63,7 +63,7 @@ def _holdings(task: TracedTask, layouts: Storage, placed: Staging) -> tuple[Hold
             )
     holdings = []
     for path, held in placed.variables.items():
-        spec, dtype = layouts.variables[path], task.blueprint.shapes[path].dtype
+        spec, dtype = layouts.variables[path], task.abstract_model.shapes[path].dtype
         for part, shape in zip(held.parts, held.shapes, strict=True):
             layers = f"[{part.start}:{part.start + shape[held.spans.axis]}]" if held.spans else ""
             sizes = layouts.nbytes(spec, shape, dtype), slot_bytes[part]
@@ -93,7 +93,7 @@ def _stage_notes(plan: Plan, placed: Staging) -> list[str]:
 def _row_notes(task: TracedTask, plan: Plan) -> list[str]:
     notes = []
     rows, count = task.example.rows, plan.microbatches
-    if reason := example_study(task).reason:
+    if reason := example_analysis(task).reason:
         outcome = (
             "So the batch stays whole (microbatches=1), and data parallelism sees all of it."
             if count == 1
@@ -113,7 +113,7 @@ def _row_notes(task: TracedTask, plan: Plan) -> list[str]:
             f"microbatches={count}. The result is exact, but some devices idle: a multiple of "
             f"{plan.data * count} rows is faster."
         )
-    if plan.data > 1 and count > 1 and (reason or example_study(task).state_reads_rows):
+    if plan.data > 1 and count > 1 and (reason or example_analysis(task).state_reads_rows):
         notes.append(
             "Each micro-batch reduces its own gradient, because the replicas must see each "
             "other's rows. Fewer microbatches send less."

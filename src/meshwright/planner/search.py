@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from meshwright.errors import Error
-from meshwright.planner import hardware
+from meshwright.hardware import presets
+from meshwright.hardware.cluster import Cluster
+from meshwright.parallel.pipeline.staging import staging
 from meshwright.planner.choices import Choice, spaces
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.estimator import Estimator
-from meshwright.planner.footprint import Footprint
+from meshwright.planner.estimate.estimator import Estimator
+from meshwright.planner.estimate.footprint import Footprint
+from meshwright.planner.estimate.rates import Rates
+from meshwright.planner.estimate.workload import Workload
 from meshwright.planner.pins import read_pins
-from meshwright.planner.plan import Plan
 from meshwright.planner.ranking import Ranked, Ranking, Ties, why_it_lost
-from meshwright.planner.rates import Rates
-from meshwright.planner.review import ORDERED, example_study, plan_storage, review
+from meshwright.planner.review import ORDERED, example_analysis, plan_sharding, review
 from meshwright.planner.shortage import shortage
-from meshwright.planner.staging import staging
-from meshwright.planner.workload import Workload
+from meshwright.plans.plan import Plan
 from meshwright.task import Task, TracedTask, traced
 
 # A step with fewer operations than this is over in a millisecond or two under any plan.
@@ -65,7 +65,7 @@ class _Search:
         self._load = load = Workload(task, pins.get("layouts", {}))
         self._tiny = load.operations < _TINY
         untimed = self._tiny and cluster.members
-        speeds = hardware.UNTIMED[cluster.platform] if untimed else cluster.speeds
+        speeds = presets.UNTIMED[cluster.platform] if untimed else cluster.speeds
         rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds)
         self._estimator = Estimator(Footprint(load, self._pinned_starts()), rates)
         ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
@@ -120,11 +120,11 @@ class _Search:
 
     def _order_notes(self, winner: Ranked) -> list[str]:
         """What follows from a loss whose numbers depend on the count of micro-batches."""
-        study, count = example_study(self._task), winner.choice.microbatches
-        if "microbatches" in self._pins or study.reason or not study.whole.ordered:
+        analysis, count = example_analysis(self._task), winner.choice.microbatches
+        if "microbatches" in self._pins or analysis.reason or not analysis.whole.ordered:
             return []
-        if study.feedback:
-            return [f"{ORDERED}: {study.feedback}. So the batch stays whole (microbatches=1)."]
+        if analysis.feedback:
+            return [f"{ORDERED}: {analysis.feedback}. So the batch stays whole (microbatches=1)."]
         if count > 1:
             need = "The stages need" if self._pins.get("stages", 1) > 1 else "Memory forces"
             return [
@@ -158,7 +158,7 @@ class _Search:
             return shortage(self._estimator, self._cluster, self._pins, least, self._widest)
         choice, error = next(iter(self._ranking.errors.values()))
         # This names the rule behind a layout that does not fit.
-        plan_storage(
+        plan_sharding(
             self._task, Plan(data=choice.data, tensor=choice.tensor, layouts=self._load.pinned)
         )
         return Error(f"{error} The cluster has {self._cluster.devices} in all.")

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshwright.errors import Error
+from meshwright.hardware.cluster import Cluster
 from meshwright.planner.choices import Choice, spaces
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.estimator import Estimator
-from meshwright.planner.footprint import Footprint
+from meshwright.planner.estimate.estimator import Estimator
+from meshwright.planner.estimate.footprint import Footprint
 from meshwright.planner.pins import DEGREES
-from meshwright.planner.printing import human_bytes
 from meshwright.planner.ranking import Ranking
-from meshwright.planner.review import example_study
+from meshwright.planner.review import example_analysis
+from meshwright.plans.printing import human_bytes
 
 _MOST_DEVICES = 2**16
 # The pins that change a run's numbers, or that the estimator was built around.
@@ -35,8 +35,8 @@ def shortage(
     ]
     advice = _Advice(estimator, cluster, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
-    study = example_study(estimator.load.task)
-    if "microbatches" not in pins and (reason := study.reason or study.feedback):
+    analysis = example_analysis(estimator.load.task)
+    if "microbatches" not in pins and (reason := analysis.reason or analysis.feedback):
         lines.append(f"The batch stays whole unless you pin microbatches, because {reason}.")
     for fewer in (kept, {name: x for name, x in kept.items() if name == "layouts"}):
         if len(fewer) < len(pins) and (choice := advice.fitting(cluster.devices, fewer)):

@@ -1,1 +1,1 @@
-"""Private. Processes, and the compiled programs that run a plan."""
+"""The compiled programs that run a plan: two engines behind one interface."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import jax
 
-from meshwright.graph.interaction import Study
+from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.runtime.guard import Controls
 from meshwright.sharding.batches import BatchShape
 
@@ -66,7 +66,7 @@ class Engine(Protocol):
         Any thread may call this, unless an array spans processes: moving one launches a program.
         """
 
-    def program(self, study: Study, microbatches: int, *, train: bool) -> Program:
+    def program(self, analysis: BatchAnalysis, microbatches: int, *, train: bool) -> Program:
         """Prepare to run a loss. It compiles on its first call."""
 
 

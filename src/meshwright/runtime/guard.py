@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.frontends.base import is_inexact
-from meshwright.graph.ir import Graph
-from meshwright.graph.loss import LossGraph
-from meshwright.graph.trace import trace
-from meshwright.runtime.totals import wide
+from meshwright.ir.graph import Graph
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.trace import trace
+from meshwright.parallel.data.partial_sums import wide
 from meshwright.runtime.update import initial_slots, update
 from meshwright.task import TracedTask
 
@@ -83,7 +83,7 @@ def unscaled(
     if scale is None or not gradients:
         return list(gradients)
     pairs = zip(task.trained, gradients, strict=True)
-    return [g if path in task.blueprint.overwritten else g * (1 / scale) for path, g in pairs]
+    return [g if path in task.abstract_model.overwritten else g * (1 / scale) for path, g in pairs]
 
 
 def streams(loss: LossGraph) -> tuple[str, ...]:
@@ -132,7 +132,7 @@ def probe(
 
 def optimizer_graph(task: TracedTask) -> Graph:
     """From `(*slots, *weights, *gradients, loss)` to `(*slots, *weights, *initial slots)`."""
-    weights = [task.blueprint.shapes[path] for path in task.trained]
+    weights = [task.abstract_model.shapes[path] for path in task.trained]
     first, second = len(task.slots), len(task.slots) + len(weights)
 
     def flat(*x: jax.Array) -> list[jax.Array]:

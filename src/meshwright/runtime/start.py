@@ -7,18 +7,18 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from meshwright.distributed.agreement import require_same
+from meshwright.distributed.tuning import keep_freed_memory
 from meshwright.errors import Error
-from meshwright.graph.extract import extract
-from meshwright.graph.ir import Graph
-from meshwright.planner.plan import SETTINGS, Plan
-from meshwright.planner.review import plan_storage
-from meshwright.planner.storage import DATA, TENSOR
-from meshwright.runtime.agreement import require_same
+from meshwright.ir.extract import extract
+from meshwright.ir.graph import Graph
+from meshwright.parallel.state import DATA, TENSOR
+from meshwright.planner.review import plan_sharding
+from meshwright.plans.plan import SETTINGS, Plan
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.guard import optimizer_graph
-from meshwright.runtime.pipeline import Pipelined
-from meshwright.runtime.single import SingleStage
-from meshwright.runtime.tuning import keep_freed_memory
+from meshwright.runtime.pipeline.engine import Pipelined
+from meshwright.runtime.spmd.engine import SingleStage
 from meshwright.runtime.update import check_optimizer
 from meshwright.sharding.digests import summary
 from meshwright.sharding.topology import device_grid
@@ -42,12 +42,12 @@ def start(task: TracedTask, plan: Plan) -> Engine:
         )
     check_optimizer(task)
     meshes = stage_meshes(plan)
-    storage = plan_storage(task, plan)
+    sharding = plan_sharding(task, plan)
     if meshes[0].devices.flat[0].platform == "cpu":
         keep_freed_memory()
     if plan.stages * plan.chunks > 1 or plan.cuts:
-        return Pipelined(task, plan, storage, meshes)
-    return SingleStage(task, plan, storage, meshes[0])
+        return Pipelined(task, plan, sharding, meshes)
+    return SingleStage(task, plan, sharding, meshes[0])
 
 
 def stage_meshes(plan: Plan) -> list[Mesh]:
@@ -61,7 +61,7 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
     trained = set(task.trained)
     counts = collections.Counter(op.name for op in _loss(task).walk())
     arrays: dict[str, Mapping[str, Any]] = {
-        "the model's": task.blueprint.shapes,
+        "the model's": task.abstract_model.shapes,
         "the optimizer's": {slot.path: slot for slot in task.slots},
         "the example batch's": {leaf.path: leaf for leaf in task.example.leaves},
     }
@@ -71,7 +71,7 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
             for owner, by_path in arrays.items()
             for path, x in by_path.items()
         },
-        **{f"whether '{path}' is trained": path in trained for path in task.blueprint.shapes},
+        **{f"whether '{path}' is trained": path in trained for path in task.abstract_model.shapes},
         **{f"the task's {name}": getattr(task.task, name) for name in ("seed", "compute_dtype")},
         **{f"the number of '{name}' operations in the model": n for name, n in counts.items()},
         **{f"the plan's {name}": getattr(plan, name) for name in SETTINGS},
@@ -84,7 +84,7 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
 
 def _values(task: TracedTask) -> dict[str, object]:
     """Digests of the numbers that each process brings itself, which no collective makes equal."""
-    model = task.blueprint
+    model = task.abstract_model
     weights = zip(model.shapes, constant_digests(model.graph), strict=True)
     return {
         **{f"the starting value of '{path}'": f"the digest {found}" for path, found in weights},

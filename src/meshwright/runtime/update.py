@@ -11,7 +11,7 @@ import optax
 
 from meshwright.errors import Error
 from meshwright.task import TracedTask
-from meshwright.variables.blueprint import first_line
+from meshwright.variables.abstract_model import first_line
 
 # How Python, and those of Optax's optimizers that check for themselves, ask for an argument.
 _MISSING = re.compile(r"missing \d+ required (keyword-only|positional) arg|_fn must be provided")
@@ -38,10 +38,10 @@ def update(
     stepped = jax.tree.leaves(optax.apply_updates(tree, updates))
 
     def settled(path: str, old: Any, new: Any, gradient: Any) -> Any:
-        if path in task.blueprint.overwritten:
+        if path in task.abstract_model.overwritten:
             # Neither the norm nor the optimizer has seen it, so neither could reject it.
             return jnp.where(jnp.isfinite(gradient), gradient, old)
-        constraint = task.blueprint.constraints.get(path)
+        constraint = task.abstract_model.constraints.get(path)
         return new if constraint is None else constraint(new).astype(new.dtype)
 
     each = zip(task.trained, weights, stepped, typed, strict=True)
@@ -51,12 +51,14 @@ def update(
 def true_gradients(task: TracedTask, gradients: Sequence[Any]) -> list[Any]:
     """The gradients, with zeros for those that are a variable's next value and no derivative."""
     pairs = zip(task.trained, gradients, strict=True)
-    return [jnp.zeros_like(g) if path in task.blueprint.overwritten else g for path, g in pairs]
+    return [
+        jnp.zeros_like(g) if path in task.abstract_model.overwritten else g for path, g in pairs
+    ]
 
 
 def check_optimizer(task: TracedTask) -> None:
     """Raise unless the optimizer can run on what a step gives it. Nothing is allocated."""
-    weights = [task.blueprint.shapes[path] for path in task.trained]
+    weights = [task.abstract_model.shapes[path] for path in task.trained]
     slots, loss = jax.tree.leaves(task.optimizer_state), jax.ShapeDtypeStruct((), jnp.float32)
     jax.eval_shape(lambda *arrays: update(task, *arrays), weights, slots, weights, loss)
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from meshwright.graph.compat import open_jaxpr
+from meshwright.ir.compat import open_jaxpr
 
 
 @dataclasses.dataclass(frozen=True)

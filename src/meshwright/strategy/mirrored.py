@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from meshwright.distributed import processes
 from meshwright.errors import Error
 from meshwright.frontends.base import path_of
-from meshwright.runtime import processes
 from meshwright.sharding import meshes
 from meshwright.sharding.arrays import as_value, is_list_of_numbers
 from meshwright.sharding.batches import read_batch

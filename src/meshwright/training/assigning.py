@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.distributed.agreement import require_same
 from meshwright.errors import Error, nearest
 from meshwright.frontends.base import is_array
-from meshwright.runtime.agreement import require_same
 from meshwright.sharding.digests import digest
 from meshwright.sharding.placement import is_key, place
 from meshwright.training.job import Job
@@ -63,7 +63,7 @@ def assign(job: Job, arrays: Mapping[str, Any]) -> None:
         raise TypeError(
             f"assign takes a dictionary of arrays by path, not {type(arrays).__name__}."
         )
-    shapes = job.task.blueprint.shapes
+    shapes = job.task.abstract_model.shapes
     checked = {path: _checked(path, arrays[path], shapes) for path in sorted(arrays, key=str)}
     digests = {path: f"{digest(array):016x}" for path, array in checked.items()}
     require_same(

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jax
 
+from meshwright.distributed import membership
+from meshwright.distributed.agreement import together
+from meshwright.distributed.signals import stop_requests
 from meshwright.errors import Error
-from meshwright.runtime import membership
-from meshwright.runtime.agreement import together
-from meshwright.runtime.signals import stop_requests
 from meshwright.training.checkpoints import folders, saving
 from meshwright.training.job import Job
 from meshwright.training.lockstep import StopRequest

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import Error
-from meshwright.graph.interpreter import Interpreter
-from meshwright.graph.pooling import Pooling, pooling
+from meshwright.ir.interpreter import Interpreter
+from meshwright.parallel.data.pooling import Pooling, pooling
 from meshwright.sharding.batches import BatchShape
 from meshwright.sharding.placement import to_host
 from meshwright.training.feed import Incoming, is_global
@@ -76,7 +76,7 @@ def _evaluate_all(job: Job, rest: Iterator[Read]) -> Result:
 
 
 def _pooling_for(job: Job, shape: BatchShape) -> Pooling | None:
-    return _pooling(job.task.study(shape.with_rows(max(shape.rows, 2)), False))
+    return _pooling(job.task.analysis(shape.with_rows(max(shape.rows, 2)), False))
 
 
 def _pooled(job: Job, batches: Iterable[Read]) -> Result:
@@ -94,7 +94,7 @@ def _pooled(job: Job, batches: Iterable[Read]) -> Result:
         placed = job.engine.place(
             *(_join([(shape, leaves)] * 2) if times == 2 else (shape, leaves))
         )
-        _, *values = job.derived(how.study, placed, number)
+        _, *values = job.derived(how.analysis, placed, number)
         shares.append([_share(*pair, times) for pair in zip(values, how.kinds, strict=True)])
         sizes.append([np.asarray(v.data, np.float64) ** power / times for v, power in how.sizes])
         rows += shape.rows
@@ -139,7 +139,7 @@ def _apart(share: np.ndarray, kind: str | int) -> list[int]:
 def _joined(job: Job, batches: Sequence[Read]) -> Result:
     """Run the batches as one, in as many micro-batches as they would have had between them."""
     shape, leaves = _join(batches)
-    if len(batches) > 1 and (reason := job.task.study(shape, False).reason):
+    if len(batches) > 1 and (reason := job.task.analysis(shape, False).reason):
         warnings.warn(
             f"The rows interact: {reason}. The data set's loss is the row-weighted mean of its "
             "batches' losses.",
@@ -152,8 +152,8 @@ def _joined(job: Job, batches: Sequence[Read]) -> Result:
 def _averaged(job: Job, batches: Sequence[Read]) -> Result:
     results = [job.evaluate(job.engine.place(*each), number=i) for i, each in enumerate(batches)]
     weights = [result.rows for result in results]
-    study = job.task.study(batches[0][0].with_rows(max(weights[0], 2)), False)
-    pairs = zip(study.whole.aux, (study.other or study.whole).aux, strict=True)
+    analysis = job.task.analysis(batches[0][0].with_rows(max(weights[0], 2)), False)
+    pairs = zip(analysis.whole.aux, (analysis.other or analysis.whole).aux, strict=True)
     axes = [[i for i, n in enumerate(a.shape) if n != b.shape[i]] for a, b in pairs]
     numbers = ([x for x in jax.tree.leaves(r.aux) if isinstance(x, jax.Array)] for r in results)
     aux = [
@@ -161,7 +161,7 @@ def _averaged(job: Job, batches: Sequence[Read]) -> Result:
         for found, *each in zip(axes, *numbers, strict=True)
     ]
     loss = np.average([float(result.loss) for result in results], weights=weights)
-    return Result(jnp.asarray(loss), study.whole.aux_tree(aux), None, sum(weights))
+    return Result(jnp.asarray(loss), analysis.whole.aux_tree(aux), None, sum(weights))
 
 
 def _join(batches: Sequence[Read]) -> Read:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.runtime.agreement import require_same
+from meshwright.distributed.agreement import require_same
 from meshwright.runtime.engine import Engine, Placed
 from meshwright.sharding.batches import BatchShape
 from meshwright.sharding.lazy import LazyRows

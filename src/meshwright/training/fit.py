@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterable, Sized
 from typing import Any
 
+from meshwright.distributed.agreement import from_first, require_same
 from meshwright.errors import Error
-from meshwright.runtime.agreement import from_first, require_same
 from meshwright.training.feed import Feed
 from meshwright.training.identity import differences
 from meshwright.training.job import Job

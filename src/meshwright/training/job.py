@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-from meshwright.graph.interaction import Study
-from meshwright.planner.plan import Plan
-from meshwright.planner.review import example_study
+from meshwright.distributed.agreement import from_first
+from meshwright.ir.rows.analysis import BatchAnalysis
+from meshwright.planner.review import example_analysis
+from meshwright.plans.plan import Plan
 from meshwright.runtime import guard
-from meshwright.runtime.agreement import from_first
 from meshwright.runtime.engine import Placed, Program
 from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.start import start
@@ -38,7 +38,7 @@ class Job:
         self.task, self.plan = task, plan
         self.engine = start(task, plan)
         self.stepper = Stepper(task.trained)
-        self.start = loaded_weights(task.blueprint)
+        self.start = loaded_weights(task.abstract_model)
         """What this job's own `init` loaded. `run` may be one that it has taken over."""
         self.hyperparameters = {
             slot.path: float(self.engine.copy("slots", slot.path))
@@ -66,7 +66,7 @@ class Job:
         """By checkpoint folder, how many calls of `fit` without `steps` have ended."""
         self.driver: int | None = None
         """The thread that is in `fit`, if one is."""
-        self._programs: dict[Hashable, tuple[Program, Study]] = {}
+        self._programs: dict[Hashable, tuple[Program, BatchAnalysis]] = {}
         self._shapes: set[Hashable] = set()
 
     @property
@@ -93,7 +93,7 @@ class Job:
     def warn_of_interaction(self) -> None:
         """The plan may have been made by hand or for another loss, so its notes do not tell."""
         count = self.plan.microbatches
-        if count > 1 and (reason := example_study(self.task).reason):
+        if count > 1 and (reason := example_analysis(self.task).reason):
             warnings.warn(
                 f"The rows interact: {reason}. With microbatches={count} the loss is the "
                 "row-weighted mean of the micro-batches' losses, which is not the whole batch's. "
@@ -108,7 +108,7 @@ class Job:
     def check(self, shape: BatchShape, training: bool = True) -> None:
         """Raise if the loss fails for a batch of this shape, before any device is asked to wait."""
         if (shape, self.plan.microbatches, training, training) not in self._programs:
-            self.task.study(shape, training)
+            self.task.analysis(shape, training)
 
     def step(self, batch: Placed, after: Position | None = None, training: bool = True) -> Attempt:
         """Dispatch a step. With `after`, it is one of `fit`'s, and ends at that position.
@@ -120,8 +120,8 @@ class Job:
             if after is not None:
                 self.position, self.restored = after, False
 
-        program, study = self._program(batch.shape, self.plan.microbatches, True, training)
-        norm_index, scaled = 1 + len(study.whole.aux), guard.scales_loss(study.whole)
+        program, analysis = self._program(batch.shape, self.plan.microbatches, True, training)
+        norm_index, scaled = 1 + len(analysis.whole.aux), guard.scales_loss(analysis.whole)
         attempt = Attempt(program, batch, norm_index, scaled, on_done, stops=after is not None)
         self.stepper.start(attempt)
         return attempt
@@ -129,24 +129,24 @@ class Job:
     def result(self, attempt: Attempt) -> Result:
         shape = attempt.batch.shape
         loss, *aux, norm = attempt.outputs[: attempt.norm_index + 1]
-        _, study = self._program(shape, self.plan.microbatches, True, True)
-        return Result(loss, study.whole.aux_tree(aux), norm, shape.rows)
+        _, analysis = self._program(shape, self.plan.microbatches, True, True)
+        return Result(loss, analysis.whole.aux_tree(aux), norm, shape.rows)
 
     def evaluate(
         self, batch: Placed, microbatches: int | None = None, number: int | None = None
     ) -> Result:
         """Run the loss in inference mode. For `number`, see `evaluating`."""
         count = microbatches or self.plan.microbatches
-        program, study = self._program(batch.shape, count, False, False)
+        program, analysis = self._program(batch.shape, count, False, False)
         loss, *aux = program(batch, self._evaluation(number))
-        return Result(loss, study.whole.aux_tree(aux), None, batch.shape.rows)
+        return Result(loss, analysis.whole.aux_tree(aux), None, batch.shape.rows)
 
-    def derived(self, study: Study, batch: Placed, number: int) -> Sequence[jax.Array]:
+    def derived(self, analysis: BatchAnalysis, batch: Placed, number: int) -> Sequence[jax.Array]:
         """An evaluation of something other than the task's own loss."""
-        if study not in self._programs:
-            program = self.engine.program(study, self.plan.microbatches, train=False)
-            self._programs[study] = program, study
-        return self._programs[study][0](batch, self._evaluation(number))
+        if analysis not in self._programs:
+            program = self.engine.program(analysis, self.plan.microbatches, train=False)
+            self._programs[analysis] = program, analysis
+        return self._programs[analysis][0](batch, self._evaluation(number))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -154,7 +154,7 @@ class Job:
 
         It gets another key, and the model's streams advance. They are put back at the end.
         """
-        before, weights = self.engine.portions(), self.task.blueprint.trainable
+        before, weights = self.engine.portions(), self.task.abstract_model.trainable
         try:
             yield
         finally:
@@ -175,12 +175,12 @@ class Job:
 
     def _program(
         self, shape: BatchShape, microbatches: int, train: bool, training: bool
-    ) -> tuple[Program, Study]:
+    ) -> tuple[Program, BatchAnalysis]:
         key = (shape, microbatches, train, training)
         if (found := self._programs.get(key)) is None:
-            study = self.task.study(shape, training)
-            program = self.engine.program(study, microbatches, train=train)
-            found = self._programs[key] = program, study
+            analysis = self.task.analysis(shape, training)
+            program = self.engine.program(analysis, microbatches, train=train)
+            found = self._programs[key] = program, analysis
             self._count_shape(shape)
         return found
 

@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
+from meshwright.distributed.agreement import exchange, post
 from meshwright.errors import Error
-from meshwright.runtime.agreement import exchange, post
 from meshwright.training.feed import Incoming
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from meshwright.distributed.agreement import exchange
 from meshwright.errors import Error, whole_number
-from meshwright.runtime.agreement import exchange
 from meshwright.training.evaluation import evaluate_all
 from meshwright.training.feed import Feed, Item
 from meshwright.training.job import Job

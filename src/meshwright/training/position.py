@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.runtime.agreement import exchange
+from meshwright.distributed.agreement import exchange
 from meshwright.sharding.digests import summary
 from meshwright.sharding.placement import is_key
 from meshwright.task import TracedTask

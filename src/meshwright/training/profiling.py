@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from meshwright.errors import Error
-from meshwright.planner.plan import Plan
-from meshwright.planner.printing import human_seconds
+from meshwright.plans.plan import Plan
+from meshwright.plans.printing import human_seconds
 from meshwright.training.fit import fit
 from meshwright.training.job import Job
 from meshwright.training.loop import Options, Record

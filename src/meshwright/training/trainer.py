@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from meshwright.distributed.agreement import exchange
 from meshwright.errors import whole_number
 from meshwright.planner import search
-from meshwright.planner.plan import Plan
-from meshwright.runtime.agreement import exchange
+from meshwright.plans.plan import Plan
 from meshwright.runtime.engine import Placed
 from meshwright.task import Task, traced
 from meshwright.training.assigning import ReadOnly, assign
@@ -69,7 +69,7 @@ class Trainer:
 
     def model(self) -> Any:
         """A copy of the model in the user's own type, gathered whole on every process."""
-        model = self._job.task.blueprint
+        model = self._job.task.abstract_model
         arrays = {path: self._job.engine.copy("variables", path) for path in model.shapes}
         return model.frame.build(arrays)
 

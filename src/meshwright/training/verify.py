@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from meshwright.cost.rules import PRODUCTS
+from meshwright.cost.rules import MATMULS
 from meshwright.frontends.base import Arrays, is_inexact
-from meshwright.graph.extract import narrowed_inputs
-from meshwright.graph.loss import LossGraph
+from meshwright.ir.extract import narrowed_inputs
+from meshwright.ir.loss import LossGraph
 from meshwright.planner import search
-from meshwright.planner.plan import Plan
-from meshwright.planner.printing import table
+from meshwright.plans.plan import Plan
+from meshwright.plans.printing import table
 from meshwright.task import Task, traced
 from meshwright.training.job import Job
 from meshwright.training.oracle import Oracle
@@ -88,18 +88,18 @@ def verify(task: Task, plan: Plan | None = None, batch: Any = None) -> Report:
     plan = plan or search.plan(task)
     batch = task.batch if batch is None else batch
     shape, _ = found.read(batch)
-    study = found.study(shape, True)
+    analysis = found.analysis(shape, True)
     count = min(plan.microbatches, shape.rows)
-    if count == 1 or not study.whole.ordered:
+    if count == 1 or not analysis.whole.ordered:
         report = _compare(task, plan, batch, 1)
-        if count > 1 and study.reason:
-            note = f"The rows interact: {study.reason}. Use microbatches=1 for the same result."
+        if count > 1 and analysis.reason:
+            note = f"The rows interact: {analysis.reason}. Use microbatches=1 for the same result."
             return dataclasses.replace(report, notes=(note, *report.notes))
         return report
-    if study.reason:
+    if analysis.reason:
         return _compare(task, plan, batch, count)._explained(
             f"the row-weighted mean of {count} micro-batches on one device, not the whole batch",
-            f"The rows interact: {study.reason}. Use microbatches=1 for the whole batch's result.",
+            f"The rows interact: {analysis.reason}. Use microbatches=1 for the whole batch's.",
         )
     return _compare_in_two_parts(task, plan, batch)
 
@@ -114,7 +114,7 @@ def _compare_in_two_parts(task: Task, plan: Plan, batch: Any) -> Report:
         f"The loss draws random numbers or changes state, so a step of {count} micro-batches gives "
         "other numbers than the whole batch."
     )
-    quiet = traced(task).study(traced(task).read(batch)[0], False)
+    quiet = traced(task).analysis(traced(task).read(batch)[0], False)
     if quiet.whole.ordered or quiet.reason:
         note += " Inference mode does not remove that, so the accumulation was not checked."
         return report._explained(reference, note)
@@ -128,7 +128,7 @@ def _compare(
     task: Task, plan: Plan, batch: Any, microbatches: int, training: bool = True
 ) -> Report:
     found = traced(task).with_optimizer(_RECORDER)
-    model = found.blueprint
+    model = found.abstract_model
     # Accelerators otherwise round the inputs of float32 matmuls, and each plan in its own way.
     # A matmul takes its precision when it is traced, which starting the job does.
     with jax.default_matmul_precision("highest"):
@@ -188,7 +188,7 @@ def _worst(report: Report) -> float:
 def _tolerance(loss: LossGraph) -> float:
     """That of the narrowest type among the trained weights and the results of the matmuls."""
     values = [loss.variables[path] for path in loss.trained]
-    values += [op.outputs[0] for op in loss.graph.walk() if op.name in PRODUCTS]
+    values += [op.outputs[0] for op in loss.graph.walk() if op.name in MATMULS]
     values += narrowed_inputs(loss.graph).values()
     narrowest = min(
         np.zeros((), value.dtype).real.itemsize for value in values if is_inexact(value)

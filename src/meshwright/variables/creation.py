@@ -14,7 +14,7 @@ from meshwright.frontends.base import path_of
 from meshwright.sharding.layouts import LayoutMap, check_fit, resolve
 from meshwright.sharding.placement import replicated
 from meshwright.sharding.written import Layout, layout_of, spec_in
-from meshwright.variables.blueprint import check_init, trace_init
+from meshwright.variables.abstract_model import check_init, trace_init
 from meshwright.variables.slots import find_slots, slot_spec
 
 
@@ -40,17 +40,19 @@ def create(
     if isinstance(layouts, dict):
         layouts = {rule: spec_in(layout) for rule, layout in layouts.items()}
     rules = LayoutMap(cast("Mapping[str, P] | None", layouts))
-    blueprint = trace_init(init, whole_number("seed", seed, None), mesh_axes=mesh.axis_names)
-    shapes = {path: array.shape for path, array in blueprint.shapes.items()}
+    abstract_model = trace_init(init, whole_number("seed", seed, None), mesh_axes=mesh.axis_names)
+    shapes = {path: array.shape for path, array in abstract_model.shapes.items()}
     specs = {
         **dict.fromkeys(shapes, P()),
-        **blueprint.layouts,
+        **abstract_model.layouts,
         **resolve(rules, shapes, mesh.shape),
     }
     for path, spec in specs.items():
         check_fit(spec, shapes[path], mesh.shape, path)
-    arrays = blueprint.create({path: NamedSharding(mesh, spec) for path, spec in specs.items()})
-    model = blueprint.frame.build(arrays)
+    arrays = abstract_model.create(
+        {path: NamedSharding(mesh, spec) for path, spec in specs.items()}
+    )
+    model = abstract_model.frame.build(arrays)
     if "flax.nnx" in sys.modules:
         from meshwright.frontends.nnx import rewrite_layouts
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from meshwright.frontends.base import is_inexact
-from meshwright.graph.extract import prune
-from meshwright.graph.ir import Graph, Value
+from meshwright.ir.extract import prune
+from meshwright.ir.graph import Graph, Value
 from meshwright.sharding.digests import added, digest
 from meshwright.sharding.placement import is_key
-from meshwright.variables.blueprint import Blueprint
+from meshwright.variables.abstract_model import AbstractModel
 
 
-def loaded_weights(model: Blueprint) -> dict[str, str]:
+def loaded_weights(model: AbstractModel) -> dict[str, str]:
     """For each variable that `init` makes from arrays that it did not compute, their digest.
 
     Seeds and scalars are left out: a run keeps its own seed, and the scalars inside an initializer

@@ -18,7 +18,7 @@ from meshwright.models.hub.variables import Origin, Source, outline, stored_vari
 from meshwright.sharding.placement import to_host
 from meshwright.task import Task, traced
 from meshwright.training.trainer import Trainer
-from meshwright.variables.blueprint import Blueprint
+from meshwright.variables.abstract_model import AbstractModel
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 #: Gives a variable whole, by its path. Every process must make the same calls.
@@ -71,10 +71,12 @@ class Contents:
 
 def contents_of(subject: Any, dtype: Any = None) -> Contents:
     """Of a model, a `Trainer`, or a `Task` before its first step. Every process must call this."""
-    model, blueprint = subject, None
+    model, abstract_model = subject, None
     if isinstance(subject, Task | Trainer):
-        blueprint = (traced(subject) if isinstance(subject, Task) else subject._job.task).blueprint
-        model = blueprint.frame.build(dict(blueprint.shapes))
+        abstract_model = (
+            traced(subject) if isinstance(subject, Task) else subject._job.task
+        ).abstract_model
+        model = abstract_model.frame.build(dict(abstract_model.shapes))
     form = _format(model)
     variables = stored_variables(model)
     _check_variables(variables, form, model.config)
@@ -88,10 +90,12 @@ def contents_of(subject: Any, dtype: Any = None) -> Contents:
     found = Contents(form, model.config, origin, source, *_tensors(variables, form, dtype), gather)
     if found.digest:
         return found
-    return dataclasses.replace(found, signs=_signs(found, subject, blueprint))
+    return dataclasses.replace(found, signs=_signs(found, subject, abstract_model))
 
 
-def _signs(contents: Contents, subject: Any, blueprint: Blueprint | None) -> tuple[str, ...]:
+def _signs(
+    contents: Contents, subject: Any, abstract_model: AbstractModel | None
+) -> tuple[str, ...]:
     # In the order of a folder's tensors, which are read without the prefix.
     names = {name.removeprefix(contents.form.prefix): name for name in contents.shapes}
     shapes = {short: contents.shapes[name].shape for short, name in names.items()}
@@ -100,8 +104,10 @@ def _signs(contents: Contents, subject: Any, blueprint: Blueprint | None) -> tup
     def signs(gather: Gather) -> str:
         return lineage.signs(contents.tensor(name, gather) for name in sampled)
 
-    if blueprint is not None:
-        initial = _initial(blueprint, [path for name in sampled for path in contents.paths(name)])
+    if abstract_model is not None:
+        initial = _initial(
+            abstract_model, [path for name in sampled for path in contents.paths(name)]
+        )
         first = signs(initial.__getitem__)
         return (first,) if isinstance(subject, Task) else (first, signs(contents.gather))
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(subject)):
@@ -148,11 +154,13 @@ def _tensors(
     return shapes, parts
 
 
-def _initial(blueprint: Blueprint, paths: list[str]) -> dict[str, np.ndarray]:
+def _initial(abstract_model: AbstractModel, paths: list[str]) -> dict[str, np.ndarray]:
     """These variables as `init` makes them, on a device of this process."""
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("device",))
     layout = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    return {p: np.asarray(x) for p, x in blueprint.create(dict.fromkeys(paths, layout)).items()}
+    return {
+        p: np.asarray(x) for p, x in abstract_model.create(dict.fromkeys(paths, layout)).items()
+    }
 
 
 def _on_host(array: Any) -> np.ndarray:

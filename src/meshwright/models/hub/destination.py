@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.distributed import agreement
 from meshwright.errors import Error, listing
 from meshwright.models.hub import drafts, files, lineage
 from meshwright.models.hub.contents import Contents, contents_of
 from meshwright.models.hub.lineage import Mark
 from meshwright.models.hub.loading import read_tensors
-from meshwright.runtime import agreement
 
 Tensors = Mapping[str, np.ndarray]
 

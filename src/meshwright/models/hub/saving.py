@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.distributed import agreement
 from meshwright.errors import Error, whole_number
 from meshwright.models.hub import destination, drafts, files, tensors
 from meshwright.models.hub.contents import Contents, Shapes, contents_of
 from meshwright.models.hub.lineage import Mark
 from meshwright.models.hub.variables import weight_type
-from meshwright.runtime import agreement
 from meshwright.task import Task
 from meshwright.training.trainer import Trainer
 

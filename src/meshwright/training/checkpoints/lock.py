@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jax
 
+from meshwright.distributed.agreement import together
 from meshwright.errors import Error
-from meshwright.runtime.agreement import together
 
 FILE = ".lock"
 

@@ -34,7 +34,9 @@ def match(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> Ma
     variables = {path: path for path in here["variables"] if path in there["variables"]}
     slots = _paired(there["slots"], here["slots"])
     # A schedule, or `inject_hyperparams`, may come and go. And format 1 trained Linen's statistics.
-    state = tuple(f"/{path}" for path in task.blueprint.shapes.keys() - task.blueprint.trainable)
+    state = tuple(
+        f"/{path}" for path in task.abstract_model.shapes.keys() - task.abstract_model.trainable
+    )
     optional = {
         path
         for path, kind in (there["slots"] | here["slots"]).items()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import Error
-from meshwright.planner import plan_file
+from meshwright.plans import file as plan_file
 from meshwright.sharding.digests import summary
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints.shards import state_shapes

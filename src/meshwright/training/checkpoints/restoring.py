@@ -9,10 +9,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from meshwright.distributed.agreement import from_first, together
 from meshwright.errors import Error
-from meshwright.planner.plan import Plan
 from meshwright.planner.review import with_microbatches
-from meshwright.runtime.agreement import from_first, together
+from meshwright.plans.plan import Plan
 from meshwright.sharding.digests import summary
 from meshwright.training.checkpoints import folders, saving, shards, store, sums
 from meshwright.training.checkpoints.matching import Match, constant_slots, match

@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+from meshwright.distributed.agreement import from_first
 from meshwright.errors import listing
-from meshwright.runtime.agreement import from_first
 from meshwright.sharding.digests import summary
 from meshwright.task import traced
 from meshwright.training.checkpoints import restoring, shards
@@ -55,7 +55,7 @@ def _other_start(job: Job, record: Record) -> str | None:
     ]
     # What NumPy draws unseeded differs from one call of `init` to the next, and identifies nothing.
     tasks = job.task, traced(dataclasses.replace(job.task.task))
-    first, again = (loaded_weights(task.blueprint) for task in tasks)
+    first, again = (loaded_weights(task.abstract_model) for task in tasks)
     paths = [path for path in paths if again.get(path) == first.get(path)]
     if not from_first(paths):
         return None

@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.distributed.agreement import from_first, together
 from meshwright.errors import Error, listing
-from meshwright.runtime.agreement import from_first, together
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints import folders, lock, shards, store, sums
 from meshwright.training.checkpoints.matching import match

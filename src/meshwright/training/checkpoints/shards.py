@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.distributed.agreement import exchange
 from meshwright.frontends.base import is_inexact
-from meshwright.runtime.agreement import exchange
 from meshwright.runtime.engine import Engine, Portion
 from meshwright.sharding.digests import added, block_digest
 from meshwright.sharding.layouts import Shape
@@ -37,7 +37,7 @@ class Shards:
 
 def state_shapes(task: TracedTask) -> dict[Name, Any]:
     """The shape and type of each whole array that a trainer keeps."""
-    variables = {("variables", path): x for path, x in task.blueprint.shapes.items()}
+    variables = {("variables", path): x for path, x in task.abstract_model.shapes.items()}
     return variables | {("slots", slot.path): slot for slot in task.slots}
 
 

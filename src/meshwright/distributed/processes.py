@@ -1,0 +1,159 @@
+"""Joining the other processes of a job, and preparing JAX's backend before it starts."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import signal
+import socket
+import sys
+import warnings
+from typing import Any
+
+import jax
+
+from meshwright.distributed import hosts, membership, schedulers, tuning
+from meshwright.errors import Error, whole_number
+
+_JAX_CACHES_FROM = 1.0
+
+
+def initialize(cpu_devices: int | None = None) -> None:
+    """Join the other processes, if a launcher or scheduler started several; tune the platform.
+
+    Call it before anything that computes with JAX or asks for its devices. Calling it again
+    is harmless. With `cpu_devices`, this process runs on that many simulated CPU devices.
+    """
+    if cpu_devices is not None:
+        cpu_devices = whole_number("cpu_devices", cpu_devices)
+        _simulate_devices(cpu_devices)
+    tuning.reserve_threads(cpu_devices or 1)
+    _cache_every_program()
+    member = membership.current()
+    scheduler = None if member or jax.distributed.is_initialized() else schedulers.find(os.environ)
+    if _will_run_on_cpu():
+        tuning.keep_freed_memory()
+        if member or scheduler:
+            tuning.wake_without_preempting()
+    if member and not jax.distributed.is_initialized():
+        join(member)
+    elif scheduler:
+        _join_scheduled(scheduler)
+
+
+def join(member: membership.Member) -> None:
+    """Meet the other processes that `launch` started. On one host, every port is on loopback."""
+    if member.hosts == 1:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # gRPC would send even loopback traffic to a proxy named in the environment, and hang.
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    first_host = member.coordinator.partition(":")[0]
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, first_host]))  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    here = member.count // member.hosts
+    # On one host the launcher sees a death at once, and a heartbeat could only raise false alarms.
+    watch = {"heartbeat_timeout_seconds": membership.HEARTBEAT_SECONDS} if member.hosts > 1 else {}
+    _connect(
+        coordinator_address=member.coordinator,
+        coordinator_bind_address=member.coordinator,
+        num_processes=member.count,
+        process_id=member.index,
+        local_device_ids=[member.index % here] if here > 1 else None,
+        cluster_detection_method="deactivate",
+        **watch,
+    )
+    _listen_on(member.address)
+
+
+def _join_scheduled(scheduler: schedulers.Scheduler) -> None:
+    address = hosts.own_address() if _will_run_on_cpu() else None
+    _connect(cluster_detection_method=scheduler.method)
+    if address:
+        _listen_on(address)
+    show = sys.excepthook
+
+    def show_and_leave(*error: Any) -> None:
+        # At exit JAX waits for the other processes, which are waiting for this one's next step.
+        show(*error)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(128 + signal.SIGINT if error[0] is KeyboardInterrupt else 1)
+
+    sys.excepthook = show_and_leave
+
+
+def _connect(**arguments: Any) -> None:
+    # That service swallows SIGTERM. Without it the signal ends a process, or makes `fit` save.
+    jax.config.update("jax_enable_preemption_service", False)
+    if _will_run_on_cpu() and arguments.get("num_processes") != 1:
+        # Only the first process finds its programs in the cache, which so saves no time. In JAX
+        # 0.12 a step that is loaded on one process and compiled on another then deadlocks.
+        jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        jax.distributed.initialize(**arguments)
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise Error(
+            "JAX had already started when mw.initialize() was called, so this process cannot join "
+            "the others. Move the call above the first line that makes an array or lists devices."
+        ) from None
+
+
+def _listen_on(address: str) -> None:
+    """JAX reads both settings when its backend starts."""
+    _bind_collectives(address)
+    if _will_run_on_cpu():
+        accept_transfers(address)
+
+
+def accept_transfers(host: str) -> None:
+    """Let `jax.device_put` cross processes on CPU, as pipelines need, by listening on `host`."""
+    with socket.socket() as probe:  # JAX publishes the address as given, so it needs a real port.
+        probe.bind((host, 0))
+        port = probe.getsockname()[1]
+    jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")
+    jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")
+
+
+def _cache_every_program() -> None:
+    """JAX leaves out of its cache what compiles within a second, as most of a pipeline does."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    if jax.config.values[name] == _JAX_CACHES_FROM and name.upper() not in os.environ:
+        jax.config.update(name, 0)
+
+
+def _simulate_devices(count: int) -> None:
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        devices = jax.local_devices()
+        if (len(devices), devices[0].platform) != (count, "cpu"):
+            raise Error(
+                f"Cannot use {count} CPU devices: JAX has already started with {len(devices)} "
+                f"({devices[0].platform}). Call mw.initialize(cpu_devices={count}) above the first "
+                "line that makes an array or lists devices."
+            ) from None
+    jax.config.update("jax_platforms", "cpu")
+
+
+def _will_run_on_cpu() -> bool:
+    # Asking JAX would start its backend, after which the device count could not be set.
+    if platforms := jax.config.values["jax_platforms"]:
+        return str(platforms).split(",")[0] == "cpu"
+    return not any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+
+
+def _bind_collectives(address: str) -> None:
+    # Gloo listens, without authentication, on the address of the host's name. jaxlib takes another
+    # address but JAX has no setting for it, so this is the one private name that we touch.
+    try:
+        binding = importlib.import_module("jaxlib._jax")
+        bound = functools.partial(binding.make_gloo_tcp_collectives, hostname=address)
+    except (ImportError, AttributeError):
+        warnings.warn(
+            f"With this jaxlib, CPU collectives listen at the host's name, not on {address}.",
+            stacklevel=2,
+        )
+    else:
+        vars(binding)["make_gloo_tcp_collectives"] = bound

@@ -1,0 +1,1 @@
+"""Clusters: presets, descriptions in files, and probes of the devices at hand."""

@@ -1,0 +1,142 @@
+"""The machines that a plan is for: a preset, a file's description, or the devices at hand."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import Error, whole_number
+from meshwright.hardware import cluster_file, local, presets, units
+from meshwright.hardware.presets import Hardware, Link, Speeds
+from meshwright.sharding.meshes import pick_devices
+from meshwright.sharding.topology import host_size
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Cluster:
+    """Like devices in hosts, with a fast link inside a host and a slower network between hosts.
+
+    `memory` is bytes for each device, or text such as "40 GB". It overrides the preset's, as
+    `host_devices` does. For TPUs a host is a whole slice.
+
+    >>> cluster = Cluster("h100", 64, memory="40 GB")
+    >>> cluster.hosts, cluster.memory, cluster.speeds.link.bandwidth
+    (8, 40000000000, 450000000000.0)
+    """
+
+    name: str
+    #: How many devices there are.
+    devices: int
+    #: "cpu", "gpu" or "tpu".
+    platform: str
+    #: How many devices share the fast link. At most `devices`.
+    host_devices: int
+    #: Bytes on each device.
+    memory: int
+    speeds: Speeds
+    #: JAX's devices, in a local cluster. Otherwise empty.
+    members: tuple[Any, ...]
+
+    def __init__(
+        self,
+        name: str | Hardware,
+        devices: int,
+        *,
+        memory: float | str | None = None,
+        host_devices: int | None = None,
+    ) -> None:
+        if not isinstance(name, str | Hardware):
+            raise TypeError(f"A cluster starts with a name: Cluster('h100', 8), not {name!r}.")
+        kind = presets.preset(name) if isinstance(name, str) else name
+        devices = whole_number("devices", devices)
+        host = kind.host_devices if host_devices is None else host_devices
+        vars(self).update(
+            name=kind.name,
+            devices=devices,
+            platform=kind.platform,
+            host_devices=min(whole_number("host_devices", host), devices),
+            memory=kind.memory if memory is None else _bytes(memory),
+            speeds=kind.speeds,
+            members=(),
+        )
+
+    @staticmethod
+    def local(
+        devices: Sequence[Any] | int | None = None, *, memory: float | str | None = None
+    ) -> "Cluster":
+        """The devices at hand: all of them, the first few, or those in a list.
+
+        Nothing is measured until `speeds` is first read. In a job of several processes, all must
+        read `speeds` and `memory` at the same point, and they get the same figures.
+        """
+        return _Local(tuple(pick_devices(devices)), None if memory is None else _bytes(memory))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, memory: float | str | None = None) -> "Cluster":
+        """The cluster that a TOML file describes."""
+        return Cluster(*cluster_file.read(Path(path)), memory=memory)
+
+    @property
+    def hosts(self) -> int:
+        """The number of hosts. The last may be partly used."""
+        return -(-self.devices // self.host_devices)
+
+    def connection(self, span: int) -> Link:
+        """The slowest link that groups of `span` neighbouring devices use.
+
+        The span is `tensor` for a plan's tensor axis, `data * tensor` for its data axis, and all
+        the devices for its stages.
+        """
+        inside = self.hosts == 1 or self.host_devices % span == 0
+        return self.speeds.link if inside else self.speeds.network
+
+    def __repr__(self) -> str:
+        return f"Cluster({self.name!r}, {self.devices}, memory={self.memory})"
+
+
+class _Local(Cluster):
+    """Comparing or printing one measures nothing, and waits for no other process."""
+
+    _key: tuple[tuple[Any, ...], int | None]
+
+    def __init__(self, members: tuple[Any, ...], memory: int | None) -> None:
+        vars(self).update(
+            name="local",
+            devices=len(members),
+            platform=members[0].platform,
+            host_devices=host_size(members),
+            members=members,
+            _key=(members, memory),
+        )
+
+    @functools.cached_property
+    def memory(self) -> int:
+        return self._key[1] or local.memory(self.members)
+
+    @functools.cached_property
+    def speeds(self) -> Speeds:
+        return local.speeds(self.members)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Local) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        memory = "" if self._key[1] is None else f", memory={self._key[1]}"
+        return f"Cluster.local({self.devices}{memory})"
+
+
+def _bytes(memory: object) -> int:
+    if isinstance(memory, str):
+        memory = units.quantity("memory", memory, units.BYTES)
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
+        raise TypeError(f"memory is a number of bytes or text such as '80 GB', not {memory!r}.")
+    if not 1 <= float(memory) < math.inf:
+        raise Error(f"memory={memory} is out of range. Give each device's bytes, such as 80e9.")
+    return round(float(memory))

@@ -1,0 +1,98 @@
+"""Cutting one function out of another, without the operations that it does not need."""
+
+import collections
+from collections.abc import Collection, Sequence
+
+import jax.numpy as jnp
+
+from meshwright.ir.graph import Graph, Op, Value
+
+
+def extract(
+    graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value], *, effects: bool = False
+) -> Graph:
+    """The graph that computes `outputs` from `inputs`, which may be any values of `graph`.
+
+    With `effects`, operations with side effects stay. A debugging print stays only where what it
+    prints is computed anyway.
+    """
+    given = set(inputs)
+    needed = set(outputs) - given
+    kept: dict[int, Op] = {}
+    for index in reversed(range(len(graph.ops))):
+        op = graph.ops[index]
+        if needed.isdisjoint(op.outputs) and not (effects and op.effect == "other"):
+            continue
+        if op.name in _NARROW and not op.effect:
+            op = _NARROW[op.name](op, needed)
+        if not given.isdisjoint(op.outputs):
+            op = op.replace(outputs=tuple(Value.like(v) if v in given else v for v in op.outputs))
+        needed.update(value for value in op.inputs if value not in given)
+        kept[index] = op
+    if effects:
+        known = given.union(*(op.outputs for op in kept.values()))
+        for index, op in enumerate(graph.ops):
+            if op.effect and not op.outputs and all(v in known or v.constant for v in op.inputs):
+                kept[index] = op
+    return Graph(tuple(inputs), tuple(kept[index] for index in sorted(kept)), tuple(outputs))
+
+
+def prune(graph: Graph, *, effects: bool = False) -> Graph:
+    """`graph` without its dead operations."""
+    return extract(graph, graph.inputs, graph.outputs, effects=effects)
+
+
+def without_unread(graph: Graph) -> Graph:
+    """`graph` without the inputs that it never reads."""
+    read = graph.read()
+    return Graph(tuple(v for v in graph.inputs if v in read), graph.ops, graph.outputs)
+
+
+def narrowed_inputs(graph: Graph) -> dict[Value, Value]:
+    """Each input that only a cast to a smaller floating-point type reads, with the result."""
+    reads = collections.Counter([*(v for op in graph.ops for v in op.inputs), *graph.outputs])
+    inputs = {value for value in graph.inputs if reads[value] == 1}
+    casts = [(*op.inputs, *op.outputs) for op in graph.ops if op.name == "convert_element_type"]
+    return {
+        wide: narrow
+        for wide, narrow in casts
+        if wide in inputs and narrow.nbytes < wide.nbytes
+        if all(jnp.issubdtype(value.dtype, jnp.floating) for value in (wide, narrow))
+    }
+
+
+def narrow_scan(op: Op, needed: Collection[Value]) -> Op:
+    """A scan that computes only the outputs in `needed`, and what it must carry for them."""
+    (body,), consts, carry = op.bodies, op.params["consts"], op.params["carry"]
+    live = {i for i, value in enumerate(op.outputs) if value in needed}
+    while True:
+        outputs = sorted(live)
+        inner = extract(body, body.inputs, [body.outputs[i] for i in outputs])
+        read = inner.read()
+        live |= {i for i in range(carry) if body.inputs[consts + i] in read}
+        if len(live) == len(outputs):
+            break
+    carried = {consts + i for i in outputs if i < carry}
+    inputs = [i for i, value in enumerate(body.inputs) if value in read or i in carried]
+    return op.replace(
+        inputs=tuple(op.inputs[i] for i in inputs),
+        outputs=tuple(op.outputs[i] for i in outputs),
+        params={**op.params, "consts": sum(i < consts for i in inputs), "carry": len(carried)},
+        bodies=(Graph(tuple(body.inputs[i] for i in inputs), inner.ops, inner.outputs),),
+    )
+
+
+def _narrow_call(op: Op, needed: Collection[Value]) -> Op:
+    outputs = [i for i, value in enumerate(op.outputs) if value in needed]
+    bodies = [extract(body, body.inputs, [body.outputs[i] for i in outputs]) for body in op.bodies]
+    read = set().union(*(body.read() for body in bodies))
+    skip = len(op.inputs) - len(bodies[0].inputs)  # The index of a `cond`.
+    inputs = [i for i in range(len(op.inputs) - skip) if any(b.inputs[i] in read for b in bodies)]
+    return op.replace(
+        inputs=(*op.inputs[:skip], *(op.inputs[skip + i] for i in inputs)),
+        outputs=tuple(op.outputs[i] for i in outputs),
+        bodies=tuple(Graph(tuple(b.inputs[i] for i in inputs), b.ops, b.outputs) for b in bodies),
+    )
+
+
+_NARROW = {"scan": narrow_scan, "cond": _narrow_call, "recompute": _narrow_call}

@@ -1,0 +1,238 @@
+"""The backbone of a graph, and the places along it where one layer ends and the next begins."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import jax
+
+from meshwright.ir.graph import Graph, Op, Scope, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """A place to cut, before `Backbone.ops[index]`."""
+
+    index: int
+    name: str
+    """The path at which what follows starts."""
+    live: int
+    """The bytes that cross."""
+    inside: bool
+    """Whether it falls inside a layer."""
+
+
+def _as_is(op: Op, floating: list[Op]) -> list[Op]:
+    return _scoped([*floating, op], op.scopes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backbone:
+    """The operations that depend on both a parameter and the batch.
+
+    The others, such as casts of weights, masks and random numbers, *float*: they can be computed
+    wherever they are needed, and have no say in where the graph is cut.
+    """
+
+    graph: Graph
+    parameters: Mapping[Value, str]
+    leaves: Collection[Value]
+
+    @functools.cached_property
+    def ops(self) -> tuple[Op, ...]:
+        both = self.graph.reached(self.parameters) & self.graph.reached(self.leaves)
+        return tuple(op for op in self.graph.ops if not both.isdisjoint(op.outputs))
+
+    @functools.cached_property
+    def floating(self) -> dict[Value, Op]:
+        """The producer of each floating value."""
+        fixed = set(self.ops)
+        return {value: op for op in self.graph.ops if op not in fixed for value in op.outputs}
+
+    @functools.cached_property
+    def _order(self) -> dict[Op, int]:
+        return {op: index for index, op in enumerate(self.graph.ops)}
+
+    def support(self, values: Iterable[Value], done: set[Op]) -> list[Op]:
+        """The floating operations behind `values` that are not in `done`, which gains them."""
+        found, stack = [], list(values)
+        while stack:
+            op = self.floating.get(stack.pop())
+            if op is not None and op not in done:
+                done.add(op)
+                found.append(op)
+                stack += op.inputs
+        return sorted(found, key=self._order.__getitem__)
+
+    @functools.cached_property
+    def first_reads(self) -> list[list[str]]:
+        """For each operation, the parameters that it is the first to need."""
+        done: set[Op] = set()
+        left = dict(self.parameters)
+        groups = ([*self.support(op.inputs, done), op] for op in self.ops)
+        return [[left.pop(v) for op in ops for v in op.inputs if v in left] for ops in groups]
+
+    @functools.cached_property
+    def live(self) -> list[int]:
+        """The bytes of the backbone's values that are live before each operation."""
+        born = self._index
+        last = {value: i for i, op in enumerate(self.ops) for value in op.inputs if value in born}
+        changes = [0] * (len(self.ops) + 1)
+        for value, end in last.items():
+            changes[born[value] + 1] += value.nbytes
+            changes[end + 1] -= value.nbytes
+        return list(itertools.accumulate(changes))
+
+    @functools.cached_property
+    def boundaries(self) -> list[Boundary]:
+        """One place before each operation that reads a new parameter, where least data is live."""
+        readers = [i for i, paths in enumerate(self.first_reads) if paths]
+        root = len(common_prefix(path for paths in self.first_reads for path in paths))
+        found = []
+        entered: set[str] = set()
+        for before, index in itertools.pairwise(readers):
+            entered.update(name for read in self.first_reads[before] for name in prefixes(read))
+            path = self.first_reads[index][0].split("/")
+            shared = common_prefix([self.first_reads[before][-1], "/".join(path)])
+            inside = (
+                any(part[-1:].isdigit() for part in shared[root:])
+                or (len(shared) == len(path) - 1 > root and not path[-1][-1:].isdigit())
+                or self._adds_bias(index, "/".join(path))
+            )
+            # A name stands for the first reader of anything under it, so it must be a new one.
+            names = [name for name in prefixes("/".join(path)) if name not in entered]
+            at = self.cut_before(index)
+            found += [Boundary(at, name, self.live[at], inside) for name in names[:1]]
+        return found
+
+    def uses(self, state: Value, updated: Value) -> tuple[int, int] | None:
+        """For state that is updated from activations, the stretch that must stay in one piece."""
+        if updated not in self._index:
+            return None
+        copies = self.graph.reached([state]) - self._index.keys()
+        found = [i for i, op in enumerate(self.ops) if not copies.isdisjoint(op.inputs)]
+        found.append(self._index[updated])
+        return min(found), max(found)
+
+    @functools.cached_property
+    def _index(self) -> dict[Value, int]:
+        return {value: i for i, op in enumerate(self.ops) for value in op.outputs}
+
+    def cut_before(self, index: int) -> int:
+        """Move a cut back to where the least data is live, but not past a parameter's reader."""
+        first = index
+        while first > 1 and self._weights.isdisjoint(self.ops[first - 1].inputs):
+            first -= 1
+        return min(range(index, first - 1, -1), key=self.live.__getitem__)
+
+    @functools.cached_property
+    def _weights(self) -> set[Value]:
+        """The parameters, and the floating values that are computed from them."""
+        return {*self.parameters, *(self.graph.reached(self.parameters) & self.floating.keys())}
+
+    def in_depth_order(self) -> "Backbone":
+        """The same graph, with each operation as near as it can be to the parameters it reads.
+
+        A model that is called twice then passes each layer once, and each term of a weight penalty
+        joins the backbone beside its weight.
+        """
+        ranks = {path: i for i, paths in enumerate(self.first_reads) for path in paths}
+        depth = {value: ranks.get(path, len(self.ops)) for value, path in self.parameters.items()}
+        terms: list[Value] = []
+        for op in self.graph.ops:
+            level = max((depth.get(value, -1) for value in op.inputs), default=-1)
+            depth.update(dict.fromkeys(op.outputs, level))
+            reduces = any(value in self._weights and value.size > 1 for value in op.inputs)
+            if (
+                reduces
+                and op.outputs
+                and all(v.size == 1 and v in self.floating for v in op.outputs)
+            ):
+                terms += op.outputs
+        wider = Backbone(self.graph, self.parameters, [*self.leaves, *terms])
+        late = wider.graph.reached(value for op in self.ops for value in op.outputs)
+        ordered = sorted(wider.ops, key=lambda op: (depth[op.outputs[0]], op.outputs[0] in late))
+        return dataclasses.replace(wider, graph=wider.arranged(ordered))
+
+    def arranged(
+        self, ops: Iterable[Op], change: Callable[[Op, list[Op]], list[Op]] = _as_is
+    ) -> Graph:
+        """The graph with the backbone in this order, and floating operations where first needed.
+
+        `change` may rewrite each operation of the backbone with the floating ones before it.
+        """
+        done: set[Op] = set()
+        arranged = [new for op in ops for new in change(op, self.support(op.inputs, done))]
+        done.update(self.ops)
+        arranged += [op for op in self.graph.ops if op not in done]
+        return Graph(self.graph.inputs, tuple(arranged), self.graph.outputs)
+
+    def _adds_bias(self, index: int, path: str) -> bool:
+        return self.ops[index].name == "add" and self._ranks[path] <= 1
+
+    @functools.cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {path: value.ndim for value, path in self.parameters.items()}
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Whether `path` is `prefix`, or lies below it."""
+    return path == prefix or path.startswith(f"{prefix}/")
+
+
+def prefixes(path: str) -> list[str]:
+    """The paths above `path` from the top, and then itself."""
+    return list(itertools.accumulate(path.split("/"), "{}/{}".format))
+
+
+def common_prefix(paths: Iterable[str]) -> list[str]:
+    """The leading parts that all the paths share."""
+    columns = zip(*(path.split("/") for path in paths), strict=False)
+    return [parts[0] for parts in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
+
+
+SUMMED = "meshwright summed"
+"""Names a product whose terms the devices have added up, so that they need not do so again."""
+
+# What each setting of `remat` keeps of a layer, besides its inputs.
+POLICIES = {
+    "full": None,
+    "selective": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(SUMMED),
+    ),
+}
+
+
+def rematerialize(backbone: Backbone, remat: str) -> Graph:
+    """The graph with each layer in a scope of its own, so that its forward pass is recomputed."""
+    if remat == "none":
+        return backbone.graph
+    starts = {0} | {boundary.index for boundary in backbone.boundaries if not boundary.inside}
+    scopes = {}
+    for index, op in enumerate(backbone.ops):
+        if index in starts:
+            scope = Scope(POLICIES[remat])
+        scopes[op] = op.scopes or (scope,)
+
+    def scoped(op: Op, floating: list[Op]) -> list[Op]:
+        if op.name == "scan" and not op.scopes:
+            # The steps of a scan are its layers. A loop already stops XLA from merging them.
+            return [*floating, scoped_body(op, Scope(POLICIES[remat], prevent_cse=False))]
+        return _scoped([*floating, op], scopes[op])
+
+    return backbone.arranged(backbone.ops, scoped)
+
+
+def _scoped(ops: Sequence[Op], scopes: tuple[Scope, ...]) -> list[Op]:
+    return [op.replace(scopes=() if op.effect == "other" else scopes) for op in ops]
+
+
+def scoped_body(op: Op, scope: Scope) -> Op:
+    """A loop with its body in `scope`, unless the body has scopes of its own."""
+    (body,) = op.bodies
+    if any(inner.scopes for inner in body.ops):
+        return op
+    ops = tuple(_scoped(body.ops, (scope,)))
+    return op.replace(bodies=(Graph(body.inputs, ops, body.outputs),))

@@ -1,0 +1,1 @@
+"""What is known of each primitive: its dims, how it resizes, and whether it is linear."""

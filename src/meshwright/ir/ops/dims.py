@@ -1,0 +1,246 @@
+"""The table of primitives: how each relates the axes of its inputs and outputs.
+
+A rule labels axes as `einsum` does. The operation treats the positions along a label that reaches
+an output independently, and reduces over a label that reaches none. `None` marks an axis along
+which it mixes positions, or which it only broadcasts from size 1.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from meshwright.ir.graph import Op, Value
+
+Labels = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    inputs: tuple[Labels, ...]
+    outputs: tuple[Labels, ...]
+    reduce: str | None = None
+    """How labels that reach no output are combined: "sum", "max", "min", or some other way."""
+
+
+def axes(op: Op) -> Axes | None:
+    """The labels of an operation without bodies, or `None` if its primitive has no rule."""
+    rule = _RULES.get(op.name)
+    return None if rule is None else rule(op)
+
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
+    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma polynomial
+    population_count pow random_clone random_fold_in random_gamma random_seed real reduce_precision
+    regularized_incomplete_beta rem round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
+    tanh tanpi threefry2x32 xor zeta""".split()  # noqa: SIM905
+)
+
+_REDUCTIONS = {
+    "reduce_sum": "sum",
+    "reduce_max": "max",
+    "reduce_or": "max",
+    "reduce_min": "min",
+    "reduce_and": "min",
+    **dict.fromkeys(("reduce_prod", "reduce_xor", "argmax", "argmin", "reduce")),
+}
+
+
+def _except(op: Op, mixed: Collection[int]) -> Axes:
+    """Inputs and outputs share their leading axes, but for the mixed ones."""
+
+    def labels(value: Value) -> Labels:
+        return tuple(None if i in mixed else i for i in range(value.ndim))
+
+    return Axes(tuple(map(labels, op.inputs)), tuple(map(labels, op.outputs)))
+
+
+def _where(flags: Iterable[Any]) -> set[int]:
+    return {axis for axis, flag in enumerate(flags) if flag}
+
+
+def _changed(first: Value, second: Value) -> set[int]:
+    return _where(a != b for a, b in zip(first.shape, second.shape, strict=True))
+
+
+def _elementwise(op: Op) -> Axes:
+    shape = op.outputs[0].shape
+    inputs = (tuple(i if n == shape[i] else None for i, n in enumerate(v.shape)) for v in op.inputs)
+    return Axes(tuple(inputs), (tuple(range(len(shape))),) * len(op.outputs))
+
+
+def _pairwise(op: Op) -> Axes:
+    ends = [sum(value.ndim for value in op.inputs[: i + 1]) for i in range(len(op.inputs))]
+    labels = tuple(tuple(range(e - v.ndim, e)) for v, e in zip(op.inputs, ends, strict=True))
+    return Axes(labels, labels)
+
+
+def _leading(op: Op) -> Axes:
+    """An axis may appear or vanish at the end, as when keys become their bits."""
+    ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
+    return _except(op, range(min(ranks), max(ranks)))
+
+
+def _matrices(op: Op) -> Axes:
+    ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
+    return _except(op, range(op.inputs[0].ndim - 2, max(ranks)))
+
+
+def _reduce(op: Op) -> Axes:
+    reduced = op.params["axes"] if "axes" in op.params else op.params["dimensions"]
+    kept = tuple(i for i in range(op.inputs[0].ndim) if i not in reduced)
+    return Axes(_except(op, ()).inputs, (kept,) * len(op.outputs), _REDUCTIONS[op.name])
+
+
+def _broadcast(op: Op) -> Axes:
+    shape = op.outputs[0].shape
+    pairs = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
+    return Axes((tuple(i if n == shape[i] else None for i, n in pairs),), _except(op, ()).outputs)
+
+
+def _squeeze(op: Op) -> Axes:
+    (labels,) = _except(op, op.params["dimensions"]).inputs
+    return Axes((labels,), (tuple(label for label in labels if label is not None),))
+
+
+def _stack(op: Op) -> Axes:
+    flat = tuple(range(min(op.inputs[0].ndim, op.outputs[0].ndim)))
+    stacked = (*flat[: op.params["axis"]], None, *flat[op.params["axis"] :])
+    before, after = (flat, stacked) if op.name == "stack" else (stacked, flat)
+    return Axes((before,) * len(op.inputs), (after,) * len(op.outputs))
+
+
+def _reshape(op: Op) -> Axes:
+    """Two axes share a label if they start at the same place, though their sizes may differ."""
+    if op.params["dimensions"] is not None:
+        return _except(op, range(max(op.inputs[0].ndim, op.outputs[0].ndim)))
+    before, after = (
+        [math.prod(value.shape[:i]) if n != 1 else None for i, n in enumerate(value.shape)]
+        for value in (op.inputs[0], op.outputs[0])
+    )
+    inputs = tuple(i if s is not None and s in after else None for i, s in enumerate(before))
+    outputs = tuple(before.index(s) if s is not None and s in before else None for s in after)
+    return Axes((inputs,), (outputs,))
+
+
+def _dot(op: Op) -> Axes:
+    (left_sum, right_sum), (left_batch, right_batch) = op.params["dimension_numbers"]
+    left = tuple(range(op.inputs[0].ndim))
+    shared = dict(zip((*right_sum, *right_batch), (*left_sum, *left_batch), strict=True))
+    right = tuple(shared.get(i, len(left) + i) for i in range(op.inputs[1].ndim))
+    free = [label for label in (*left, *right) if label not in shared.values()]
+    return Axes((left, right), ((*left_batch, *free),), "sum")
+
+
+def _conv(op: Op) -> Axes:
+    rows = 0 if op.params["batch_group_count"] == 1 else None
+    dense = op.params["feature_group_count"] == 1
+    summed, made = (1 if dense else None), (2 if dense and rows == 0 else None)
+
+    def labels(spec: Sequence[int], first: int | None, second: int | None) -> Labels:
+        return tuple({spec[0]: first, spec[1]: second}.get(i) for i in range(len(spec)))
+
+    left, right, out = op.params["dimension_numbers"]
+    inputs = (labels(left, rows, summed), labels(right, made, summed))
+    return Axes(inputs, (labels(out, rows, made),), "sum")
+
+
+def _window(op: Op) -> Axes:
+    keys = ("window_dimensions", "window_strides", "base_dilation")
+    mixed = _where(any(pads) for pads in op.params["padding"])
+    return _except(op, mixed.union(*(_where(n != 1 for n in op.params.get(k, ())) for k in keys)))
+
+
+def _indexed(
+    operand: Value,
+    indices: Value,
+    windows: Value,
+    window_axes: Sequence[int],
+    dropped: Sequence[int],
+    indexed: Sequence[int],
+    batched: dict[int, int],
+) -> tuple[Labels, Labels, Labels]:
+    """Labels for what a gather reads or a scatter writes, its indices, and the windows."""
+    index_labels = tuple(range(indices.ndim - 1))
+    kept = [i for i in range(operand.ndim) if i not in dropped and i not in batched]
+    whole = {
+        axis: indices.ndim + i
+        for i, axis in zip(kept, window_axes, strict=True)
+        if windows.shape[axis] == operand.shape[i] and i not in indexed
+    }
+    others = iter(index_labels)
+    window_labels = tuple(
+        whole.get(axis) if axis in window_axes else next(others) for axis in range(windows.ndim)
+    )
+    own = {i: whole.get(axis) for i, axis in zip(kept, window_axes, strict=True)} | batched
+    return tuple(own.get(i) for i in range(operand.ndim)), (*index_labels, None), window_labels
+
+
+def _gather(op: Op) -> Axes:
+    d = op.params["dimension_numbers"]
+    batched = dict(zip(d.operand_batching_dims, d.start_indices_batching_dims, strict=True))
+    numbers = (d.offset_dims, d.collapsed_slice_dims, d.start_index_map, batched)
+    operand, indices, out = _indexed(op.inputs[0], op.inputs[1], op.outputs[0], *numbers)
+    return Axes((operand, indices), (out,))
+
+
+def _scatter(op: Op) -> Axes:
+    d = op.params["dimension_numbers"]
+    batched = dict(zip(d.operand_batching_dims, d.scatter_indices_batching_dims, strict=True))
+    numbers = (
+        d.update_window_dims,
+        d.inserted_window_dims,
+        d.scatter_dims_to_operand_dims,
+        batched,
+    )
+    labels = _indexed(op.inputs[0], op.inputs[1], op.inputs[2], *numbers)
+    return Axes(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
+
+
+def _each(names: Iterable[str] | str, rule: Callable[[Op], Axes]) -> dict[str, Any]:
+    return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
+
+
+def _last(op: Op, count: int) -> range:
+    return range(op.inputs[0].ndim - count, op.inputs[0].ndim)
+
+
+_RULES: dict[str, Callable[[Op], Axes]] = {
+    **_each(ELEMENTWISE, _elementwise),
+    **_each(_REDUCTIONS, _reduce),
+    **_each("optimization_barrier device_put", _pairwise),
+    **_each("bitcast_convert_type random_wrap random_unwrap", _leading),
+    **_each("random_bits random_split empty empty2", lambda op: _except(op, ())),
+    **_each("cholesky triangular_solve lu qr eigh svd", _matrices),
+    **_each("stack unstack", _stack),
+    **_each("slice dynamic_slice", lambda op: _except(op, _changed(op.inputs[0], op.outputs[0]))),
+    **_each(
+        "split cumsum cumprod cummax cummin cumlogsumexp",
+        lambda op: _except(op, [op.params["axis"]]),
+    ),
+    **_each("concatenate sort iota", lambda op: _except(op, [op.params["dimension"]])),
+    **_each(
+        "reduce_window reduce_window_sum reduce_window_max reduce_window_min "
+        "select_and_scatter_add select_and_gather_add",
+        _window,
+    ),
+    **_each("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
+    "broadcast_in_dim": _broadcast,
+    "conv_general_dilated": _conv,
+    "dot_general": _dot,
+    "dynamic_update_slice": lambda op: _except(op, _changed(op.inputs[0], op.inputs[1])),
+    "fft": lambda op: _except(op, _last(op, len(op.params["fft_lengths"]))),
+    "gather": _gather,
+    "pad": lambda op: _except(op, _where(any(pads) for pads in op.params["padding_config"])),
+    "reshape": _reshape,
+    "rev": lambda op: _except(op, op.params["dimensions"]),
+    "squeeze": _squeeze,
+    "tile": lambda op: _except(op, _where(n != 1 for n in op.params["reps"])),
+    "top_k": lambda op: _except(op, [op.params.get("axis", -1) % op.inputs[0].ndim]),
+    "transpose": lambda op: Axes(_except(op, ()).inputs, (tuple(op.params["permutation"]),)),
+}

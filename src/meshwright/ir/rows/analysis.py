@@ -1,0 +1,100 @@
+"""Whether a loss can be computed a few rows at a time, and if not, why."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from meshwright.frontends.base import is_inexact
+from meshwright.ir.extract import extract
+from meshwright.ir.graph import Graph, Value
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.ops.linearity import Form
+from meshwright.ir.rows.facts import Rows, pair
+from meshwright.ir.rows.rules import FLOWS_BACK
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BatchAnalysis:
+    """A loss, and what a second trace shows about its rows. Each part is found on first use."""
+
+    whole: LossGraph
+    retrace: Callable[[int], LossGraph]
+    """Traces the same loss for another number of rows."""
+
+    @functools.cached_property
+    def other(self) -> LossGraph | None:
+        """A trace with more rows, unless the loss works only for this count."""
+        for rows in (self.whole.batch.rows + 1, self.whole.batch.rows * 2):
+            try:
+                return self.retrace(rows)
+            except Exception:
+                # The user never asked for this count, so whatever it raises is no error of theirs.
+                continue
+        return None
+
+    @functools.cached_property
+    def rows(self) -> Rows | None:
+        """The facts about each value, if the two traces are the same program."""
+        twins: dict[Value, Value] = {}
+        if self.whole.batch.rows == 1 or self.other is None:
+            return None
+        same = pair(self.whole.graph, self.other.graph, twins)
+        return Rows(self.whole, self.other, twins) if same else None
+
+    @functools.cached_property
+    def reason(self) -> str | None:
+        """Why rows interact, or `None` if accumulating their sums gives the whole batch's loss."""
+        whole, rows = self.whole, self.rows
+        if rows is None:
+            return "the loss is another program for another number of rows"
+        if any(op.effect == "other" for op in whole.graph.ops):
+            return "the loss has a side effect"
+        fact = rows.fact(whole.loss)
+        if fact.mixed or fact.form in (Form.MAX, Form.MIN):
+            return fact.mixed or "the loss is the largest or smallest over the rows"
+        if any(rows.axis(value) is not None for value in whole.graph.reached(self.statistics)):
+            return FLOWS_BACK
+        tail = extract(whole.graph, [*whole.graph.inputs, *rows.totals], [whole.loss])
+        varying = {whole.key, *(whole.variables[path] for path in whole.changed)}
+        if not varying.isdisjoint(tail.read()):
+            return "the loss reads random numbers or changing state outside its sums over rows"
+        return None
+
+    @functools.cached_property
+    def feedback(self) -> str | None:
+        """Why a micro-batch's loss depends on the rows before it, though `reason` may be `None`."""
+        whole = self.whole
+        if not whole.changed:
+            return None
+        from_batch = whole.graph.reached(whole.leaves)
+        read = extract(whole.graph, whole.graph.inputs, [whole.loss]).read()
+        for path, new in zip(whole.changed, whole.state, strict=True):
+            if new in from_batch and whole.variables[path] in read and is_inexact(new):
+                return f"the loss reads '{path}', which it also updates from the rows"
+        return None
+
+    @functools.cached_property
+    def state(self) -> Graph:
+        """The part of the graph that computes the new state."""
+        return extract(self.whole.graph, self.whole.graph.inputs, self.whole.state)
+
+    @functools.cached_property
+    def statistics(self) -> set[Value]:
+        """The counts that also reach the state, which must see each micro-batch's own."""
+        kept = {value for op in self.state.ops for value in op.outputs}
+        return kept.intersection(self.rows.counts if self.rows else ())
+
+    @functools.cached_property
+    def state_reads_rows(self) -> bool:
+        """Whether the new state depends on the rows or their number, unlike a counter."""
+        rows = self.rows
+        return (
+            rows is None
+            or any(map(rows.touches, self.state.walk()))
+            or any(map(rows.sized, self.state.constants()))
+        )
+
+    @functools.cached_property
+    def from_model(self) -> set[Value]:
+        """The values that depend on a variable or the key: those worth computing in pieces."""
+        return self.whole.graph.reached([*self.whole.variables.values(), self.whole.key])

@@ -1,0 +1,278 @@
+"""Following a batch's rows through a graph, by comparing traces at two row counts.
+
+A value whose shape differs between the traces has rows. `row_rules` says what each operation does
+with them; this module carries that through loops, branches and custom derivatives.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from meshwright.frontends.base import is_inexact
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.ops.linearity import Form, join
+from meshwright.ir.ops.resizing import resized
+from meshwright.ir.rows import rules
+from meshwright.ir.rows.rules import Fact, because
+from meshwright.sharding.placement import is_key
+
+
+class Rows:
+    """The facts about every value of `loss`. `twins` pairs them with those of `other`."""
+
+    def __init__(self, loss: LossGraph, other: LossGraph, twins: dict[Value, Value]) -> None:
+        self.count, self._other, self.twins = loss.batch.rows, other.batch.rows, twins
+        self._twin_ops = dict(zip(loss.graph.walk(), other.graph.walk(), strict=True))
+        self.facts: dict[Value, Fact] = {}
+        self.totals: dict[Value, Form] = {}
+        """The reductions over rows that micro-batches can accumulate."""
+        self.counts: list[Value] = []
+        """Those sums that are not learned, so that they can be computed before any micro-batch."""
+        self.plain: set[Value] = set()
+        """The totals in which a row's share is the same in a batch of any size."""
+
+        varying = {loss.key, *(loss.variables[path] for path in (*loss.trained, *loss.changed))}
+        for value in loss.graph.inputs:
+            axis = self.axis(value)
+            self.facts[value] = Fact(axis, None if axis is None else 1, learned=value in varying)
+        for op in loss.graph.ops:
+            self._visit(op)
+            if self.touches(op):
+                self._collect_totals(op)
+
+    def axis(self, value: Value) -> int | None:
+        """The first axis of `value` whose size depends on the row count."""
+        return next(iter(self._axes(value)), None)
+
+    def touches(self, op: Op) -> bool:
+        """Whether an operation reads or writes rows."""
+        return any(self._axes(value) for value in (*op.inputs, *op.outputs))
+
+    def fact(self, value: Value) -> Fact:
+        if value not in self.facts:
+            found = rules.constant_fact(value, self.axis(value))
+            found = dataclasses.replace(found, counted=found.axis is None and self.sized(value))
+            self.facts[value] = self._checked(value, found, None)
+        return self.facts[value]
+
+    def sized(self, value: Value) -> bool:
+        """Whether `value` is a constant that was computed from the row count, as in a mean."""
+        twin = self.twins.get(value, value)
+        if not value.constant or value.data is twin.data or is_key(value):
+            return False
+        return np.asarray(value.data).tobytes() != np.asarray(twin.data).tobytes()
+
+    def resize(self, graph: Graph, rows: int) -> Graph:
+        """A copy of part of the graph for other rows, with the whole batch's constants."""
+        copies: dict[Value, Value] = {}
+
+        def copy(value: Value) -> Value:
+            if value not in copies:
+                copies[value] = self._resized_value(value, rows)
+            return copies[value]
+
+        def walk(graph: Graph) -> Graph:
+            ops = (
+                resized(op, [*map(copy, op.inputs)], [*map(copy, op.outputs)]).replace(
+                    bodies=tuple(map(walk, op.bodies))
+                )
+                for op in graph.ops
+            )
+            return Graph((*map(copy, graph.inputs),), (*ops,), (*map(copy, graph.outputs),))
+
+        return walk(graph)
+
+    def _resized_value(self, value: Value, rows: int) -> Value:
+        if (axis := self.axis(value)) is None:
+            return value
+        size = value.shape[axis] * rows // self.count
+        shape = (*value.shape[:axis], size, *value.shape[axis + 1 :])
+        data = (
+            np.asarray(value.data).take(range(size), axis, mode="clip") if value.constant else None
+        )
+        inner = self.facts.get(value, Fact()).inner
+        return Value(shape, value.dtype, data, value.weak, axis, inner)
+
+    def _axes(self, value: Value) -> list[int]:
+        twin = self.twins.get(value, value)
+        return [i for i, (a, b) in enumerate(zip(value.shape, twin.shape, strict=True)) if a != b]
+
+    def _checked(self, value: Value, fact: Fact, op: Op | None) -> Fact:
+        """`fact`, marked as mixed unless the value's shape is that of whole rows on one axis."""
+        found = self._axes(value)
+        if not found:
+            return fact
+        times, rest = divmod(value.shape[found[0]], self.count)
+        if len(found) > 1:
+            reason = rules.TWO_AXES
+        elif rest or self.twins[value].shape[found[0]] != times * self._other:
+            reason = rules.MOVED
+        else:
+            return fact
+        inherited = op and next((self.fact(v).mixed for v in op.inputs if self.fact(v).mixed), None)
+        return dataclasses.replace(fact, mixed=inherited or (because(reason, op) if op else reason))
+
+    def _collect_totals(self, op: Op) -> None:
+        for value in op.outputs:
+            fact = self.facts[value]
+            if fact.form in (Form.LINEAR, Form.MAX, Form.MIN):
+                self.totals[value] = fact.form
+                if not fact.counted:
+                    self.plain.add(value)
+            if fact.form is Form.LINEAR and not fact.learned and not fact.mixed:
+                self.counts.append(value)
+                self.facts[value] = Fact(counted=True)
+            if fact.form is Form.AFFINE:
+                self.facts[value] = _mix(fact, because("a sum over rows is hidden in a loop", op))
+
+    def _visit(self, op: Op) -> None:
+        facts = [self.fact(value) for value in op.inputs]
+        out_axes = [self.axis(value) for value in op.outputs]
+        if op.bodies:
+            results = getattr(self, f"_{op.name}")(op, facts)
+        else:
+            results = rules.after(op, facts, out_axes, self.count)
+            if not self._cuts_in_proportion(op):
+                results = [_mix(fact, because(rules.MOVED, op)) for fact in results]
+        for value, fact, axis in zip(op.outputs, results, out_axes, strict=True):
+            self.facts[value] = self._checked(value, dataclasses.replace(fact, axis=axis), op)
+
+    def _cuts_in_proportion(self, op: Op) -> bool:
+        """Whether any cut along the rows is at the same multiple of their count in both traces."""
+        if op.name not in ("slice", "split") or (axis := self.axis(op.inputs[0])) is None:
+            return True
+        here, there = (
+            [each.params["start_indices"][axis]]
+            if op.name == "slice"
+            else [value.shape[axis] for value in each.outputs]
+            for each in (op, self._twin_ops[op])
+        )
+        return all(a * self._other == b * self.count for a, b in zip(here, there, strict=True))
+
+    def _call(self, graph: Graph, facts: Iterable[Fact]) -> list[Fact]:
+        for value, fact in zip(graph.inputs, facts, strict=True):
+            self.facts[value] = dataclasses.replace(fact, axis=self.axis(value))
+        for op in graph.ops:
+            self._visit(op)
+        return [self.fact(value) for value in graph.outputs]
+
+    def _loop(self, op: Op, body: Graph, facts: list[Fact], carried: int) -> list[Fact]:
+        """Run a loop's body until the facts of what it carries stop changing."""
+        span = slice(op.params["consts"], op.params["consts"] + carried)
+        while True:
+            results = self._call(body, facts)
+            merged = [_either(pair, op) for pair in zip(facts[span], results, strict=False)]
+            if merged == facts[span]:
+                return [*merged, *results[carried:]]
+            facts[span] = merged
+
+    def _scan(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        results = self._loop(op, op.bodies[0], facts, op.params["carry"])
+        if op.params["length"] == self._twin_ops[op].params["length"]:
+            return results
+        inners = {fact.inner for fact in facts} - {None}
+        if (
+            op.params["carry"]
+            or len(inners) > 1
+            or any(fact.axis is not None for fact in facts[: op.params["consts"]])
+            or any(f.position is not None or f.never or not f.form.fixed for f in facts)
+            or any(map(self.touches, op.bodies[0].walk()))
+        ):
+            return [_mix(fact, because("a loop runs along the rows", op)) for fact in results]
+        # Each step reads its own part of one row, as `lax.map` over chunks of tokens does.
+        inner = next(iter(inners), None)
+        return [dataclasses.replace(fact, inner=inner, form=Form.FIXED) for fact in results]
+
+    def _while(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        results = self._loop(op, op.bodies[1], facts, len(op.outputs))
+        return _decided(op, self._call(op.bodies[0], facts)[0], results)
+
+    def _cond(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        branches = [self._call(body, facts[1:]) for body in op.bodies]
+        return _decided(op, facts[0], [_either(each, op) for each in zip(*branches, strict=True)])
+
+    def _recompute(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        return self._call(op.bodies[0], facts)
+
+    def _custom(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        """A custom derivative may mix rows where the function itself does not."""
+        primal, forward, backward = op.bodies
+        results = self._call(primal, facts)
+        residuals = self._call(forward, facts)[len(results) :]
+        cotangents = [
+            self._cotangent(value, fact, op.params["vjp"])
+            for value, fact in zip(op.outputs, results, strict=True)
+            if is_inexact(value)
+        ]
+        gradients = self._call(backward, [*residuals, *cotangents])
+        sums = [g.form for g in gradients if g.axis is None] if op.params["vjp"] else []
+        reason = None
+        if not all(fact.form.fixed for fact in facts):
+            reason = because(rules.NOT_LINEAR, op)
+        elif any(g.mixed for g in gradients) or join(sums) not in (Form.ZERO, Form.LINEAR):
+            reason = because("a custom derivative is not a sum over rows", op)
+        return [_mix(fact, reason) for fact in results]
+
+    def _cotangent(self, value: Value, fact: Fact, arbitrary: bool) -> Fact:
+        if (axis := self.axis(value)) is not None:
+            return Fact(axis, fact.inner or value.shape[axis] // self.count, learned=True)
+        # Each micro-batch sends a weight only its share, which an arbitrary rule must pass on.
+        return Fact(form=Form.LINEAR if arbitrary and fact.form.fixed else Form.FIXED, learned=True)
+
+
+def pair(first: Graph, second: Graph, twins: dict[Value, Value]) -> bool:
+    """Match the values of two traces in `twins`. False if they are not the same program."""
+
+    def match(left: Sequence[Value], right: Sequence[Value]) -> bool:
+        return len(left) == len(right) and all(
+            twins.setdefault(a, b) is b and a.ndim == b.ndim and a.constant == b.constant
+            for a, b in zip(left, right, strict=True)
+        )
+
+    return (
+        len(first.ops) == len(second.ops)
+        and match(first.inputs, second.inputs)
+        and all(
+            a.name == b.name
+            and match(a.inputs, b.inputs)
+            and match(a.outputs, b.outputs)
+            and len(a.bodies) == len(b.bodies)
+            and all(pair(x, y, twins) for x, y in zip(a.bodies, b.bodies, strict=True))
+            for a, b in zip(first.ops, second.ops, strict=True)
+        )
+        and match(first.outputs, second.outputs)
+    )
+
+
+def _mix(fact: Fact, reason: str | None) -> Fact:
+    return dataclasses.replace(fact, mixed=fact.mixed or reason)
+
+
+def _either(facts: Sequence[Fact], op: Op) -> Fact:
+    """The fact of a value that may be any of these."""
+    inners = [fact.inner for fact in facts if fact.inner is not None]
+    form = join([fact.form for fact in facts])
+    mixed = next((fact.mixed for fact in facts if fact.mixed), None)
+    if form is Form.OTHER:
+        mixed = mixed or because(rules.NOT_LINEAR, op)
+    if len(set(inners)) > 1 or any(fact.position is not None or fact.never for fact in facts):
+        mixed = mixed or because("rows are moved or numbered in a loop or a branch", op)
+    learned, counted = any(f.learned for f in facts), any(f.counted for f in facts)
+    return Fact(facts[0].axis, next(iter(inners), None), form, learned, counted, mixed=mixed)
+
+
+def _decided(op: Op, test: Fact, results: Sequence[Fact]) -> list[Fact]:
+    """The results of a loop or a branch that `test` steers."""
+    reason = test.mixed
+    if not test.form.fixed:
+        reason = reason or because("a loop or a branch is steered by a sum over rows", op)
+    return [
+        dataclasses.replace(
+            _mix(fact, reason),
+            learned=fact.learned or test.learned,
+            counted=fact.counted or test.counted,
+        )
+        for fact in results
+    ]

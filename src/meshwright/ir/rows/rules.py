@@ -1,0 +1,214 @@
+"""What one operation does to the rows of a batch."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshwright.ir.graph import Op, Value
+from meshwright.ir.ops.dims import Axes, axes
+from meshwright.ir.ops.linearity import Form, form_after
+from meshwright.sharding.placement import is_key
+
+NOT_LINEAR = "the loss is not linear in its sums over rows"
+FLOWS_BACK = "a sum over rows flows back into the rows, as in batch normalisation"
+TWO_AXES = "a value has rows on two axes, as in a contrastive loss"
+MOVED = "rows are moved, picked or combined with other rows"
+POSITION = "a row's position in the batch is used as a number"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fact:
+    """What is known of one value."""
+
+    axis: int | None = None
+    """The axis with rows. Its size is a multiple of the row count."""
+    inner: int | None = None
+    """How many neighbours along that axis belong to one row; `None` if all rows are alike."""
+    form: Form = Form.FIXED
+    learned: bool = False
+    """Whether it depends on what differs between micro-batches or has a gradient."""
+    counted: bool = False
+    """Whether it depends on the row count, or on a sum over the whole batch that is not learned."""
+    position: frozenset[int] | None = None
+    """The columns (of the last axis) that count along `axis`. If it is empty, every element."""
+    never: bool = False
+    """Whether it is the test `position < 0` that JAX puts before every index."""
+    mixed: str | None = None
+    """Why micro-batches would not give the whole batch's value."""
+
+
+def because(reason: str, op: Op) -> str:
+    return f"{reason} ({op.name} at {op.line})" if op.line else f"{reason} ({op.name})"
+
+
+def constant_fact(value: Value, axis: int | None) -> Fact:
+    if axis is None:
+        zero = value.size == 1 and not is_key(value) and not np.asarray(value.data).any()
+        return Fact(form=Form.ZERO if zero else Form.FIXED)
+    data = np.moveaxis(np.asarray(value.data), axis, -1)
+    if (data == data[..., :1]).all():
+        return Fact(axis, form=Form.FIXED if data.any() else Form.ZERO)
+    if (data == np.arange(data.shape[-1])).all():
+        return Fact(axis, position=frozenset())
+    return Fact(axis, mixed="the loss builds a constant that differs from row to row")
+
+
+def after(op: Op, facts: Sequence[Fact], out_axes: Sequence[int | None], rows: int) -> list[Fact]:
+    """The facts of the outputs of an operation without bodies, given their row axes."""
+    if op.name in ("optimization_barrier", "device_put"):
+        return list(facts)
+    if op.name == "select_n" and (facts[0].never or facts[0].form is Form.ZERO):
+        return [facts[1]]
+    base = Fact(
+        learned=any(fact.learned for fact in facts),
+        counted=any(fact.counted for fact in facts),
+        mixed=next((fact.mixed for fact in facts if fact.mixed), None),
+    )
+    if all(axis is None for axis in (*out_axes, *(fact.axis for fact in facts))):
+        form = form_after(op, [fact.form for fact in facts])
+        mixed = base.mixed or (because(NOT_LINEAR, op) if form is Form.OTHER else None)
+        return [dataclasses.replace(base, form=form, mixed=mixed)] * len(out_axes)
+    results = []
+    for out, axis in zip(op.outputs, out_axes, strict=True):
+        found = _with_rows(op, facts, out_axes, out, axis, rows)
+        if isinstance(found, str):
+            inner = None if axis is None else max(out.shape[axis] // rows, 1)
+            form = Form.OTHER if axis is None else Form.FIXED
+            found = Fact(axis, inner, form, mixed=because(found, op))
+        elif not all(fact.form.fixed for fact in facts):
+            found = dataclasses.replace(found, mixed=because(FLOWS_BACK, op))
+        mixed = base.mixed or found.mixed
+        results.append(
+            dataclasses.replace(found, learned=base.learned, counted=base.counted, mixed=mixed)
+        )
+    return results
+
+
+def _with_rows(
+    op: Op,
+    facts: Sequence[Fact],
+    out_axes: Sequence[int | None],
+    out: Value,
+    axis: int | None,
+    rows: int,
+) -> Fact | str:
+    """The fact of one output of an operation on rows, or the reason why it mixes them."""
+    if op.name == "iota" and axis == op.params["dimension"]:
+        return Fact(axis, position=frozenset())
+    if (rule := axes(op)) is None:
+        return "nothing is known of how this operation treats rows"
+    position = None
+    if any(fact.position is not None or fact.never for fact in facts):
+        if op.name == "lt" and facts[0].position == frozenset() and facts[1].form is Form.ZERO:
+            return Fact(axis, never=True)
+        if (own_rows := _indexing_own_rows(op, facts, rule)) is not None:
+            rule = own_rows
+        elif (position := _position(op, facts, axis)) is None:
+            return POSITION
+    if op.name == "reshape":
+        inner = _reshaped(op, facts[0], axis, rows)
+        return inner if isinstance(inner, str) else Fact(axis, inner, position=position)
+    if axis is not None and (copies := _whole_copies(op, facts, axis, rows)):
+        return copies
+
+    sides = [*zip(rule.inputs, (f.axis for f in facts), strict=True)]
+    sides += zip(rule.outputs, out_axes, strict=True)
+    label, *others = {labels[i] for labels, i in sides if i is not None}
+    inners = {fact.inner for fact in facts} - {None}
+    if (
+        others
+        or label is None
+        or len(inners) > 1
+        or any(i is None and label in s for s, i in sides)
+    ):
+        return MOVED
+    if axis is None:
+        return _reduced(op, facts, rule)
+    if op.name in ("random_bits", "random_split") and facts[0].axis is None:
+        return Fact(axis, out.shape[axis] // rows)
+    return Fact(axis, next(iter(inners), None), position=position)
+
+
+def _whole_copies(op: Op, facts: Sequence[Fact], axis: int, rows: int) -> Fact | None:
+    """The fact where arrays that each hold all the rows are joined along them, or parted again.
+
+    A preference or Siamese loss does so to call the model once for both sides of its pairs.
+    """
+    if op.name == "slice":
+        along = not op.params["strides"] or op.params["strides"][axis] == 1
+        places = [op.params["start_indices"][axis]]
+    else:
+        key = {"concatenate": "dimension", "split": "axis"}.get(op.name)
+        along, places = key is not None and op.params[key] == axis, []
+    inners = {fact.inner for fact in facts if fact.inner is not None}
+    if not along or len(inners) > 1 or any(f.axis != axis or f.position is not None for f in facts):
+        return None
+    places += (value.shape[axis] for value in (*op.inputs, *op.outputs))
+    inner = next(iter(inners), math.gcd(*places) // rows)
+    if not inner or any(place % (rows * inner) for place in places):
+        return None
+    return Fact(axis, inner if inners or len(facts) > 1 else None)
+
+
+def _reduced(op: Op, facts: Sequence[Fact], rule: Axes) -> Fact | str:
+    forms = {"sum": Form.LINEAR, "max": Form.MAX, "min": Form.MIN}
+    if rule.reduce not in forms or ("scatter" in op.name and facts[0].form is not Form.ZERO):
+        return "rows are reduced by something other than a sum"
+    return Fact(form=forms[rule.reduce])
+
+
+def _reshaped(op: Op, fact: Fact, axis: int | None, rows: int) -> int | str | None:
+    """The new `inner`: consecutive rows must stay the same distance apart in memory."""
+    before, after = op.inputs[0].shape, op.outputs[0].shape
+    scattered = "a reshape spreads the rows over several axes"
+    if fact.axis is None or axis is None or op.params["dimensions"] is not None:
+        return scattered
+    if fact.inner is None:
+        return None
+    inner, rest = divmod(
+        fact.inner * math.prod(before[fact.axis + 1 :]), math.prod(after[axis + 1 :]) or 1
+    )
+    return scattered if rest or not inner or after[axis] % (rows * inner) else int(inner)
+
+
+def _position(op: Op, facts: Sequence[Fact], axis: int | None) -> frozenset[int] | None:
+    """Follow a position through the steps by which JAX builds the indices of `x[arange(n), y]`."""
+    if axis is None or any(fact.never for fact in facts):
+        return None
+    out = op.outputs[0]
+    if op.name == "concatenate" and op.params["dimension"] == out.ndim - 1:
+        if all(v.shape[-1] == 1 and not f.position for v, f in zip(op.inputs, facts, strict=True)):
+            return frozenset(i for i, fact in enumerate(facts) if fact.position is not None)
+    elif op.name in ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy"):
+        (fact,), (value,) = facts, op.inputs
+        same_size = fact.axis is not None and value.shape[fact.axis] == out.shape[axis]
+        if same_size and (not fact.position or value.shape == out.shape):
+            return fact.position
+    return None
+
+
+def _indexing_own_rows(op: Op, facts: Sequence[Fact], rule: Axes) -> Axes | None:
+    """The labels of a gather or scatter in which each row indexes itself, if this is one."""
+    if op.name != "gather" and not op.name.startswith("scatter"):
+        return None
+    operand, indices, *rest = facts
+    if operand.axis is None or indices.axis is None or indices.position is None:
+        return None
+    numbers = op.params["dimension_numbers"]
+    if op.name == "gather":
+        indexed, dropped = numbers.start_index_map, numbers.collapsed_slice_dims
+    else:
+        indexed, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
+    counted = [indexed[i] for i in indices.position or range(len(indexed))]
+    if (
+        counted != [operand.axis]
+        or operand.axis not in dropped
+        or op.inputs[0].shape[operand.axis] != op.inputs[1].shape[indices.axis]
+        or any(fact.position is not None for fact in (operand, *rest))
+    ):
+        return None
+    own = rule.inputs[1][indices.axis]
+    labels = tuple(own if i == operand.axis else label for i, label in enumerate(rule.inputs[0]))
+    return Axes((labels, *rule.inputs[1:]), rule.outputs if op.name == "gather" else (labels,))

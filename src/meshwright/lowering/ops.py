@@ -1,0 +1,160 @@
+"""Operations that a step runs in another form than they were traced in, with the same result."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from meshwright.ir.graph import Graph, Op
+from meshwright.ir.interpreter import Interpreter, apply
+from meshwright.ir.ops.dims import axes
+from meshwright.ir.trace import bind
+from meshwright.parallel.data.partial_sums import lengthened, wide
+from meshwright.parallel.data.reduction import rows_spec
+from meshwright.parallel.data.row_slices import RowSlice
+from meshwright.parallel.state import DATA, TENSOR
+from meshwright.parallel.tensor.collectives import COLLECTIVES, TensorAxis
+
+# The operations that meet weights, where XLA might otherwise follow a weight's layout.
+_MEETS_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    """An `apply` for the interpreter."""
+
+    mesh: Mesh
+    window: RowSlice | None = None
+    """The rows that the graph is running, if it is a micro-batch's."""
+    manual: bool = False
+    """Whether it runs under `shard_map`. Otherwise XLA is asked to split its rows."""
+
+    def interpreter(self, constants: Mapping[int, Any]) -> Interpreter:
+        if (window := self.window) is None:
+            return Interpreter(self, constants)
+
+        def at(index: Any) -> Interpreter:
+            moved = dataclasses.replace(window, index=index)
+            return dataclasses.replace(self, window=moved).interpreter(constants)
+
+        if not isinstance(window.index, jax.Array):
+            return Interpreter(self, constants, window.real_gradient)
+        return Interpreter(self, constants, window.real_gradient, window.index, at)
+
+    def __call__(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if op.name in COLLECTIVES:
+            return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
+        if self.window is None:
+            return self._apply(op, args)
+        if self.window.draws(op):
+            return [self.window.draw(op, args[0])]
+        args = self.window.without_padding(op, args)
+        if self.manual or self.mesh.shape[DATA] == 1:
+            return self._apply(op, args)
+        if self.window.size % self.mesh.shape[DATA] and op.name.startswith(_INDEXING):
+            return self._whole(self._apply(op, self._whole(args)))
+        results = self._apply(op, args)
+        out = op.outputs[0] if op.name in _MEETS_WEIGHTS else None
+        if out is not None and self.window.is_contiguous(out):
+            return [split_rows(results[0], out.row_axis, self.mesh)]
+        return results
+
+    def _apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+        if _has_leading_axes(op) and self.mesh.devices.flat[0].platform == "cpu":
+            return [_flat_product(op, *args)]
+        if op.name == "conv_general_dilated" and self._may_be_partly_replicated(op):
+            return [_manual_convolution(op, self.mesh, *args)]
+        if op.name == "cumsum":
+            # In JAX 0.10.2, XLA merges the gradient of a slice into that of a short cumulative sum
+            # wrongly, for some row counts. The barrier keeps them apart.
+            return list(lax.optimization_barrier(apply(op, args)))
+        return apply(op, args)
+
+    def _may_be_partly_replicated(self, op: Op) -> bool:
+        """Whether XLA might split a convolution over some devices, and repeat it on the others."""
+        if self.manual or self.mesh.shape[DATA] == 1:
+            return False
+        groups = op.params["feature_group_count"] * op.params["batch_group_count"]
+        return bool(self.mesh.shape[TENSOR] > 1 or groups > 1)
+
+    def _whole(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return list(lax.with_sharding_constraint(list(arrays), NamedSharding(self.mesh, P())))
+
+
+# The gradient of each of these is a scatter. Over rows that the devices do not divide, XLA's
+# partitioner (in JAX 0.10.2) aborts on some scatters, so they run whole.
+_INDEXING = ("gather", "scatter", "sort", "top_k")
+
+
+def split_rows(array: Any, axis: int | None, mesh: Mesh) -> Any:
+    """Ask for rows to be split over the data axis, leaving the other axes to XLA."""
+    if axis is None or mesh.shape[DATA] == 1:
+        return array
+    spec = P(*(DATA if i == axis else P.UNCONSTRAINED for i in range(array.ndim)))
+    return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+
+def can_be_manual(graph: Graph) -> bool:
+    """Whether a graph holds nothing that must see the whole mesh, such as its own `shard_map`."""
+    return all(
+        not op.effect and (op.bodies or axes(op)) and op.name != "sharding_constraint"
+        for op in graph.walk()
+    )
+
+
+def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A convolution that each replica runs on its own images, under `shard_map`.
+
+    In JAX 0.10.2, XLA's partitioner adds up the terms of a grouped or spatially split convolution
+    over every device, even those that hold copies. That multiplies a result or a kernel's gradient
+    by the size of the other mesh axis. Left with one axis, it has no copies to count.
+    """
+    numbers = op.params["dimension_numbers"]
+    rows, made = numbers.lhs_spec[0], numbers.out_spec[0]
+    grouped = op.params["batch_group_count"] > 1  # Its images belong to groups, so they stay whole.
+
+    def convolve(*parts: jax.Array) -> jax.Array:
+        (result,) = apply(op, [x.astype(v.dtype) for x, v in zip(parts, op.inputs, strict=True)])
+        return jnp.asarray(result)
+
+    # What is whole gets its gradient by a sum, and XLA's CPU backend aborts on one in bfloat16.
+    kernel = kernel.astype(wide(kernel.dtype))
+    if grouped:
+        images = images.astype(wide(images.dtype))
+    else:
+        count = images.shape[rows]
+        images = lengthened(images, rows, count + -count % mesh.shape[DATA])
+    result = jax.shard_map(
+        convolve,
+        mesh=mesh,
+        in_specs=(rows_spec(None if grouped else rows), P()),
+        out_specs=rows_spec(None if grouped else made),
+        axis_names=frozenset([DATA] if mesh.shape[TENSOR] > 1 else mesh.axis_names),
+        check_vma=False,
+    )(images, kernel)
+    return lax.slice_in_dim(result, 0, op.outputs[0].shape[made], axis=made)
+
+
+def _has_leading_axes(op: Op) -> bool:
+    """Whether this is a product of `[b, s, ..., d]` by a weight."""
+    if op.name != "dot_general":
+        return False
+    (summed, _), (batch, _) = op.params["dimension_numbers"]
+    free = op.inputs[0].ndim - len(summed)
+    return not batch and free > 1 and min(summed, default=0) == free
+
+
+def _flat_product(op: Op, left: Any, right: Any) -> Any:
+    """XLA's CPU backend is much faster at the weight's gradient if the leading axes are one."""
+    (summed, right_summed), batch = op.params["dimension_numbers"]
+    free = min(summed)
+    flat = jnp.reshape(left, (math.prod(left.shape[:free]), *left.shape[free:]))
+    numbers = ((tuple(axis - free + 1 for axis in summed), right_summed), batch)
+    (product,) = bind(op.primitive, {**op.params, "dimension_numbers": numbers}, [flat, right])
+    return product.reshape(*left.shape[:free], *product.shape[1:])

@@ -1,0 +1,78 @@
+"""A differentiated function as programs that run at different times."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from meshwright.ir.extract import extract
+from meshwright.ir.graph import Graph, Value, rename, substitute
+from meshwright.ir.inlining import inlined
+from meshwright.lowering.residuals import fewest_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """The result of `differentiate`, rearranged so that no weight is among the saved values.
+
+    The first `fixed` inputs stay the same for a whole step. Every backward graph takes them again,
+    and recomputes what depends on them alone, and what is cheap to derive from the saved values. Of
+    the gradients, the first `early` are the inputs' and the rest are the weights'.
+    """
+
+    primal: Graph
+    pullback: Graph
+    outputs: int
+    fixed: int
+    early: int
+
+    @functools.cached_property
+    def forward(self) -> Graph:
+        """From the inputs to `(*outputs, *saved)`."""
+        results = (*self.primal.outputs[: self.outputs], *self._saved)
+        return extract(self.primal, self.primal.inputs, results, effects=True)
+
+    @functools.cached_property
+    def backward(self) -> Graph:
+        """From `(*fixed, *saved, *cotangents)` to all the gradients."""
+        given = [*self.primal.inputs[: self.fixed], *self._saved, *self._cotangents]
+        return extract(self._joined, given, self._joined.outputs)
+
+    @functools.cached_property
+    def halves(self) -> tuple[Graph, Graph]:
+        """`backward` in two, with nothing costly computed twice.
+
+        The first gives the inputs' gradients and then values to hand on. The second takes those
+        after the same inputs, and gives the weights' gradients.
+        """
+        whole = inlined(self.backward, "recompute")
+        early, late = whole.outputs[: self.early], whole.outputs[self.early :]
+        first = extract(whole, whole.inputs, early)
+        made = _computed(first, whole.inputs[self.fixed :])
+        read = extract(whole, [*whole.inputs, *made], late).read()
+        handed = fewest_bytes(first.ops, made, read)
+        second = extract(whole, [*whole.inputs, *handed], late)
+        return Graph(first.inputs, first.ops, (*early, *handed)), second
+
+    @functools.cached_property
+    def _cotangents(self) -> tuple[Value, ...]:
+        return self.pullback.inputs[len(self.primal.outputs) - self.outputs :]
+
+    @functools.cached_property
+    def _joined(self) -> Graph:
+        names = dict(zip(self.pullback.inputs, self.primal.outputs[self.outputs :], strict=False))
+        ops = (*self.primal.ops, *substitute(self.pullback.ops, names))
+        inputs = (*self.primal.inputs, *self._cotangents)
+        return Graph(inputs, ops, rename(self.pullback.outputs, names))
+
+    @functools.cached_property
+    def _saved(self) -> list[Value]:
+        varying = self.primal.inputs[self.fixed :]
+        offered = [*varying, *_computed(self.primal, varying)]
+        read = extract(self._joined, [*self._joined.inputs, *offered], self._joined.outputs).read()
+        return fewest_bytes(self.primal.ops, offered, read)
+
+
+def _computed(graph: Graph, sources: Sequence[Value]) -> list[Value]:
+    """The values that operations compute from `sources`, in order."""
+    reached = graph.reached(sources)
+    return [value for op in graph.ops for value in op.outputs if value in reached]

@@ -1,0 +1,1 @@
+"""The sharding of state, and a folder for each kind of parallelism."""

@@ -1,0 +1,1 @@
+"""Data parallelism and micro-batches: splitting a loss by rows, and reducing its gradients."""

@@ -1,0 +1,76 @@
+"""Collectives over many arrays as one message, for CPU processes.
+
+XLA merges small collectives on accelerators, but between CPU processes each array is a message of
+its own, and each message costs milliseconds. These functions run under `shard_map`.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+
+from meshwright.parallel.state import DATA, TENSOR
+
+
+def pays(mesh: Mesh) -> bool:
+    """Whether to merge. Arrays that are split over the tensor axis cannot be joined for free."""
+    devices = list(mesh.devices.flat)
+    crosses = len({device.process_index for device in devices}) > 1
+    return crosses and devices[0].platform == "cpu" and mesh.shape[TENSOR] == 1
+
+
+def reduce(arrays: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
+    """Sum each array over the replicas. Given an axis, each keeps only its part along it."""
+    count = lax.axis_size(DATA)
+    results: dict[int, Any] = {}
+    for members in _by_type(arrays):
+        blocks = [_blocks(arrays[i], axes[i], count) for i in members]
+        # Gloo's all-to-all is faster than its own reductions.
+        summed = lax.all_to_all(jnp.concatenate(blocks, 1), DATA, 0, 0).sum(0)
+        results.update(zip(members, _pieces(summed, [b.shape[1] for b in blocks]), strict=True))
+    whole = [i for i, axis in enumerate(axes) if axis is None]
+    results.update(zip(whole, gather([results[i] for i in whole], [0] * len(whole)), strict=True))
+    return [
+        results[i][: array.size].reshape(array.shape)
+        if axis is None
+        else results[i].reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
+        for i, (array, axis) in enumerate(zip(arrays, axes, strict=True))
+    ]
+
+
+def gather(arrays: Sequence[Any], axes: Sequence[int]) -> list[Any]:
+    """Join the replicas' parts of each array along its axis."""
+    results = {}
+    for members in _by_type(arrays):
+        joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), DATA)
+        for i, piece in zip(
+            members, _pieces(joined, [arrays[i].size for i in members]), strict=True
+        ):
+            shape, axis = arrays[i].shape, axes[i]
+            stacked = jnp.moveaxis(piece.reshape(len(joined), *shape), 0, axis)
+            results[i] = stacked.reshape(
+                *shape[:axis], len(joined) * shape[axis], *shape[axis + 1 :]
+            )
+    return [results[i] for i in range(len(arrays))]
+
+
+def _by_type(arrays: Sequence[Any]) -> list[list[int]]:
+    types = dict.fromkeys(array.dtype for array in arrays)
+    return [[i for i, array in enumerate(arrays) if array.dtype == dtype] for dtype in types]
+
+
+def _blocks(array: Any, axis: int | None, count: int) -> Any:
+    """The array as one row for each replica."""
+    if axis is None:
+        return jnp.pad(array.ravel(), (0, -array.size % count)).reshape(
+            count, -(-array.size // count)
+        )
+    shape = (*array.shape[:axis], count, array.shape[axis] // count, *array.shape[axis + 1 :])
+    return jnp.moveaxis(array.reshape(shape), axis, 0).reshape(count, array.size // count)
+
+
+def _pieces(joined: Any, sizes: Sequence[int]) -> list[Any]:
+    return list(jnp.split(joined, list(itertools.accumulate(sizes))[:-1], axis=-1))

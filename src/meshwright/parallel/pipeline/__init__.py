@@ -1,0 +1,1 @@
+"""Pipeline parallelism: cutting a graph into pieces, and placing state on stages."""

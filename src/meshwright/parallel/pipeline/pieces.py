@@ -1,0 +1,332 @@
+"""Cutting a loss into consecutive pieces, each with its own variables."""
+
+import bisect
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from meshwright.errors import Error, listing, nearest
+from meshwright.ir.extract import narrow_scan
+from meshwright.ir.graph import Graph, Op, Value, unique
+from meshwright.ir.layers import Backbone, prefixes, rematerialize
+from meshwright.ir.loss import LossGraph
+from meshwright.ir.slicing import Spans, in_parts
+from meshwright.ir.stacks import Stack, find_stacks
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Part:
+    """A variable or a slot, or those of its layers from `start` on that one piece holds."""
+
+    path: str
+    start: int = 0
+
+
+def parts_of(path: str, spans: Spans | None) -> list[Part]:
+    return [Part(path, start) for start in (spans.bounds[:-1] if spans else (0,))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """`graph` maps `(*parts, *given, *received)` to `(*sent, *results, *written)`."""
+
+    graph: Graph
+    parts: tuple[Part, ...]
+    given: tuple[int, ...]
+    """Which of the inputs after the variables it reads: the key, the batch's leaves, and so on."""
+    received: tuple[Value, ...]
+    sent: tuple[Value, ...]
+    results: tuple[int, ...]
+    """Which of the outputs before the state it computes."""
+    written: tuple[Part, ...]
+    """The state that it advances. Each piece that reads a counter advances its own copy."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Where a task's loss is cut. It applies to the loss for any batch, and in either mode."""
+
+    example: LossGraph
+    cuts: Sequence[str]
+
+    @functools.cached_property
+    def spans(self) -> dict[str, Spans]:
+        """The parts of each stacked variable that is cut."""
+        found: dict[str, tuple[int, set[int]]] = {}
+        for cut in self.cuts:
+            paths, layer = self._resolve(cut)
+            stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.axes)]
+            for stack in stacks if layer else ():
+                for path, axis in stack.axes.items():
+                    bounds = found.setdefault(path, (axis, {0, stack.length}))[1]
+                    bounds.add(self._first_stack[path].bound(layer))
+        return {path: Spans(axis, tuple(sorted(at))) for path, (axis, at) in found.items()}
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        """Every variable's parts, in order."""
+        return [part for p in self.example.paths for part in parts_of(p, self.spans.get(p))]
+
+    @functools.cached_property
+    def example_pieces(self) -> list[Piece]:
+        """The pieces of the example's own graph. Raises `Error` if the cuts do not work."""
+        return self.pieces(self.example, self.example.graph, check=True)
+
+    @functools.cached_property
+    def holders(self) -> dict[Part, list[int]]:
+        """The pieces that read each part. One that none reads goes with the part before it."""
+        if not self.cuts:
+            return {part: [0] for part in self.parts}
+        readers: dict[Part, list[int]] = {part: [] for part in self.parts}
+        for index, piece in enumerate(self.example_pieces):
+            for part in dict.fromkeys((*piece.parts, *piece.written)):
+                readers[part].append(index)
+        last = [0]
+        for part in self.parts:
+            last = readers[part] = readers[part] or last[:1]
+        return readers
+
+    def pieces(
+        self, loss: LossGraph, graph: Graph, remat: str = "none", *, check: bool = False
+    ) -> list[Piece]:
+        """Cut `loss.graph`, or a graph that takes its inputs first and gives its state last."""
+        backbone = self._backbone(loss, graph)
+        if remat != "none":
+            backbone = dataclasses.replace(backbone, graph=rematerialize(backbone, remat))
+        parts = dict(zip(backbone.graph.inputs, self.parts, strict=False))
+        state = self._state(loss, backbone.graph)
+        return _Cutter(backbone, parts, self._starts(backbone, check), state).pieces()
+
+    def misplaced(self) -> set[str]:
+        """The cuts that leave a piece without parameters, or fall between two uses of state."""
+        backbone = self._backbone(self.example, self.example.graph)
+        old = dict(zip(self.parts, backbone.graph.inputs, strict=False))
+        state = self._state(self.example, backbone.graph)
+        uses = [span for part, new in state.items() if (span := backbone.uses(old[part], new))]
+        last = next((i for i, names in enumerate(backbone.first_reads) if names), 0)
+        found = set()
+        for cut, reader in zip(self.cuts, self._readers(backbone), strict=True):
+            if reader is None or reader <= last:
+                found.add(cut)
+                continue
+            last, start = reader, backbone.cut_before(reader)
+            if any(first < start <= final for first, final in uses):
+                found.add(cut)
+        return found
+
+    def _state(self, loss: LossGraph, graph: Graph) -> dict[Part, Value]:
+        """The new value of each part that changes, in a graph that has the stacks in parts."""
+        changed = [part for p in loss.changed for part in parts_of(p, self.spans.get(p))]
+        return dict(zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True))
+
+    def _backbone(self, loss: LossGraph, graph: Graph) -> Backbone:
+        """The backbone in the order in which it is cut, with the stacks in parts."""
+        count = len(graph.outputs) - len(loss.changed)
+        graph = in_parts(
+            peel_state(loss, graph),
+            {i: self.spans.get(path) for i, path in enumerate(loss.paths)},
+            {count + i: self.spans.get(path) for i, path in enumerate(loss.changed)},
+        )
+        parts = dict(zip(graph.inputs, self.parts, strict=False))
+        names = {v: _name(part) for v, part in parts.items() if part.path in loss.parameters}
+        leaves = graph.inputs[len(parts) + 1 : len(parts) + 1 + len(loss.leaves)]
+        return Backbone(graph, names, leaves).in_depth_order()
+
+    @functools.cached_property
+    def _stacks(self) -> list[Stack]:
+        return find_stacks(self.example)
+
+    @functools.cached_property
+    def _first_stack(self) -> dict[str, Stack]:
+        return {path: stack for stack in reversed(self._stacks) for path in stack.axes}
+
+    @functools.cached_property
+    def _under(self) -> dict[str, set[str]]:
+        """The parameters at or below each path."""
+        found: dict[str, set[str]] = {}
+        for path in self.example.parameters:
+            for prefix in prefixes(path):
+                found.setdefault(prefix, set()).add(path)
+        return found
+
+    def _part_after(self, path: str, steps: int) -> Part:
+        """The part of a variable that its scan reads next after some steps."""
+        if path not in self.spans or not self._first_stack[path].op.params["reverse"]:
+            return Part(path, steps)
+        starts = {stop: start for start, stop in self.spans[path].pairs}
+        return Part(path, starts[self._first_stack[path].bound(steps)])
+
+    def _resolve(self, cut: str) -> tuple[set[str], int]:
+        """The parameters under a cut's path, and the layer that it names in their stack."""
+        match = None if cut in self._under else re.fullmatch(r"(.*)\[(\d+)\]", cut)
+        prefix, layer = (match[1], int(match[2])) if match else (cut, 0)
+        paths = self._under.get(prefix) or self._under.get(prefix.rstrip("/"), set())
+        stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.axes)]
+        if not paths:
+            known = {*self._under, *(f"{s.name}[{s.length // 2}]" for s in self._stacks)}
+            raise Error(
+                f"The cut '{cut}' names no parameter. The nearest are "
+                f"{nearest(cut, sorted(known))}."
+                "\nGive the path at which a later piece starts, or leave cuts to the planner."
+            )
+        if match and not stacks:
+            raise Error(f"The cut '{cut}' needs a scanned stack. Try '{prefix}/{layer}'.")
+        if match and layer >= stacks[0].length:
+            raise Error(
+                f"The cut '{cut}' is past the stack's {stacks[0].length} layers. "
+                f"Use at most '{prefix}[{stacks[0].length - 1}]'."
+            )
+        return paths, layer
+
+    def _readers(self, backbone: Backbone) -> Iterator[int | None]:
+        """For each cut, the index on the backbone of the first operation to read what it names."""
+        first = {name: i for i, names in enumerate(backbone.first_reads) for name in names}
+        for cut in self.cuts:
+            paths, layer = self._resolve(cut)
+            names = (_name(self._part_after(path, layer)) for path in paths)
+            yield min((first[name] for name in names if name in first), default=None)
+
+    def _starts(self, backbone: Backbone, check: bool) -> list[int]:
+        """The index on the backbone at which each later piece starts."""
+        starts: list[int | None] = []
+        for cut, reader in zip(self.cuts, self._readers(backbone), strict=True):
+            starts.append(None if reader is None else backbone.cut_before(reader))
+            if check:
+                self._check(cut, starts, not any(backbone.first_reads[:reader]))
+        # In another mode the loss may skip a piece's variables, which leaves that piece empty.
+        ends = [len(backbone.ops)]
+        for start in reversed(starts):
+            ends.append(ends[-1] if start is None else min(start, ends[-1]))
+        return ends[:0:-1]
+
+    def _check(self, cut: str, starts: Sequence[int | None], at_front: bool) -> None:
+        if starts[-1] is None:
+            raise Error(
+                f"The cut '{cut}' names nothing that the loss applies to the batch. Move it."
+            )
+        if at_front:
+            raise Error(
+                f"The cut '{cut}' would leave the first piece without parameters. "
+                "List only the paths at which the later pieces start."
+            )
+        if len(starts) > 1 and starts[-1] <= (starts[-2] or 0):
+            raise Error(
+                f"The cuts are out of order: the model does not reach '{cut}' after "
+                f"'{self.cuts[len(starts) - 2]}'. List each once, in the order in which they run."
+            )
+
+
+def _name(part: Part) -> str:
+    return f"{part.path}[{part.start}]" if part.start else part.path
+
+
+def peel_state(loss: LossGraph, graph: Graph) -> Graph:
+    """Give what a scan computes without the batch, such as counters, a scan of its own."""
+    from_batch = set(graph.inputs[len(loss.paths) + 1 : len(loss.graph.inputs)])
+    ops, read = [], graph.read()
+    for op in graph.ops:
+        wanted = set(op.outputs) & read
+        found = [op]
+        if op.name == "scan" and not op.effect and not from_batch.isdisjoint(op.inputs):
+            free = {v for v in wanted if from_batch.isdisjoint(narrow_scan(op, {v}).inputs)}
+            if free and free != wanted:
+                apart, rest = narrow_scan(op, free), narrow_scan(op, wanted - free)
+                spare = (Value.like(v) if v in apart.outputs else v for v in rest.outputs)
+                found = [apart, rest.replace(outputs=tuple(spare))]
+        for each in found:
+            if not from_batch.isdisjoint(each.inputs):
+                from_batch.update(each.outputs)
+        ops += found
+    return Graph(graph.inputs, tuple(ops), graph.outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cutter:
+    backbone: Backbone
+    parts: Mapping[Value, Part]
+    starts: Sequence[int]
+    state: Mapping[Part, Value]
+    """The new value of each part that changes."""
+
+    @functools.cached_property
+    def _piece_of(self) -> dict[Value, int]:
+        ops = enumerate(self.backbone.ops)
+        return {v: bisect.bisect_right(self.starts, i) for i, op in ops for v in op.outputs}
+
+    def pieces(self) -> list[Piece]:
+        graph, last = self.backbone.graph, len(self.starts)
+        results = graph.outputs[: len(graph.outputs) - len(self.state)]
+        drafts = []
+        for index, (start, stop) in enumerate(
+            zip([0, *self.starts], [*self.starts, None], strict=True)
+        ):
+            mine = [
+                i for i, value in enumerate(results) if self._piece_of.get(value, last) == index
+            ]
+            own = self.backbone.ops[start:stop]
+            drafts.append((mine, *self._operations(index, own, [results[i] for i in mine])))
+        self._check_state([written for _, _, written, _ in drafts])
+
+        given = {value: i for i, value in enumerate(graph.inputs[len(self.parts) :])}
+        crossing = [
+            [value for value in read if self._piece_of.get(value, index) != index]
+            for index, (*_, read) in enumerate(drafts)
+        ]
+        pieces = []
+        for index, (mine, ops, written, read) in enumerate(drafts):
+            sent = unique(v for each in crossing for v in each if self._piece_of[v] == index)
+            held, extra = [v for v in read if v in self.parts], [v for v in read if v in given]
+            outputs = (*sent, *(results[i] for i in mine), *(self.state[p] for p in written))
+            pieces.append(
+                Piece(
+                    Graph((*held, *extra, *crossing[index]), tuple(ops), outputs),
+                    tuple(self.parts[value] for value in held),
+                    tuple(given[value] for value in extra),
+                    tuple(crossing[index]),
+                    tuple(sent),
+                    tuple(mine),
+                    tuple(written),
+                )
+            )
+        return pieces
+
+    def _operations(
+        self, index: int, own: Sequence[Op], results: Sequence[Value]
+    ) -> tuple[list[Op], list[Part], list[Value]]:
+        """A piece's operations, floating ones too, its state, and all that it reads."""
+        done: set[Op] = set()
+        ops = [new for op in own for new in (*self.backbone.support(op.inputs, done), op)]
+        written = [part for part, new in self.state.items() if self._piece_of.get(new) == index]
+        if index == len(self.starts):
+            written += [part for part in self._unread_state if part not in written]
+        while True:
+            outputs = [*results, *(self.state[part] for part in written)]
+            ops += self.backbone.support(outputs, done)
+            read = unique([*(value for op in ops for value in op.inputs), *outputs])
+            held = (self.parts[value] for value in read if value in self.parts)
+            more = [part for part in held if part in self.state and part not in written]
+            if not more:
+                return ops, written, read
+            written += more
+
+    @functools.cached_property
+    def _unread_state(self) -> list[Part]:
+        """Floating state that no piece needs for its backbone. The last piece advances it."""
+        needed = self.backbone.support((v for op in self.backbone.ops for v in op.inputs), set())
+        read = {self.parts.get(v) for op in (*needed, *self.backbone.ops) for v in op.inputs}
+        return [p for p, new in self.state.items() if p not in read and new not in self._piece_of]
+
+    def _check_state(self, written: Sequence[Sequence[Part]]) -> None:
+        late = [
+            part.path
+            for index, parts in enumerate(written)
+            for part in parts
+            if self._piece_of.get(self.state[part], index) != index
+        ]
+        if late:
+            raise Error(
+                f"The state {listing(late)} is updated from the activations of one piece and read "
+                "by another, so micro-batches could not overlap. Move the cuts to keep its uses "
+                "together, or give each layer its own state."
+            )

@@ -1,0 +1,95 @@
+"""Which stage holds each variable and slot under a plan with several pieces."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from meshwright import schedules
+from meshwright.errors import Error
+from meshwright.ir.slicing import Spans
+from meshwright.parallel.pipeline.pieces import Part, Partition, parts_of
+from meshwright.plans.plan import Plan
+from meshwright.sharding.layouts import Shape
+from meshwright.task import TracedTask
+from meshwright.variables.slots import Slot
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A variable or a slot: its parts in order, with the shape and the stage of each."""
+
+    spans: Spans | None
+    parts: Sequence[Part]
+    shapes: Sequence[Shape]
+    stages: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Staging:
+    """A variable that several stages read is kept, and updated, on the first to read it."""
+
+    task: TracedTask
+    partition: Partition
+    stages: int
+
+    def readers(self, part: Part) -> list[int]:
+        """The stages that read a part of a variable, starting with the one that keeps it."""
+        return list(dict.fromkeys(piece % self.stages for piece in self.partition.holders[part]))
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Held]:
+        found = {}
+        for path, array in self.task.abstract_model.shapes.items():
+            spans = self.partition.spans.get(path)
+            parts = parts_of(path, spans)
+            shapes = spans.shapes(array.shape) if spans else [array.shape]
+            found[path] = Held(spans, parts, shapes, [self.readers(part)[0] for part in parts])
+        return found
+
+    @functools.cached_property
+    def slots(self) -> dict[str, Held]:
+        return {slot.path: self._slot(slot) for slot in self.task.slots}
+
+    def _slot(self, slot: Slot) -> Held:
+        owner = None if slot.owner is None else self.variables[slot.owner]
+        if owner is not None and (spans := owner.spans):
+            leading = (*owner.shapes[0][: spans.axis], spans.bounds[-1])
+            if slot.shape[: spans.axis + 1] == leading:
+                return Held(
+                    spans, parts_of(slot.path, spans), spans.shapes(slot.shape), owner.stages
+                )
+        return Held(None, [Part(slot.path)], [slot.shape], owner.stages[:1] if owner else [0])
+
+
+def staging(task: TracedTask, plan: Plan) -> Staging:
+    """Check a plan's cuts and schedule, and place the variables."""
+    pieces = plan.stages * plan.chunks
+    if len(plan.cuts) != pieces - 1:
+        raise Error(
+            f"stages={plan.stages} and chunks={plan.chunks} make {pieces} pieces, which need "
+            f"{pieces - 1} cuts, not {len(plan.cuts)}. Change the cuts, or let mw.plan choose them."
+        )
+    schedule_of(plan, 1)
+    return _staging(task, tuple(plan.cuts), plan.stages)
+
+
+def schedule_of(plan: Plan, count: int) -> schedules.Schedule:
+    """A plan's schedule, checked, for the first `count` of its micro-batches."""
+    given = plan.schedule
+    if isinstance(given, str):
+        return schedules.build(given, plan.stages, count, plan.chunks)
+    for name in ("stages", "chunks", "microbatches"):
+        if getattr(given, name) != getattr(plan, name):
+            raise Error(
+                f"The schedule is for {name}={getattr(given, name)}, and the plan has "
+                f"{name}={getattr(plan, name)}. Build it for the plan's, or leave {name} unpinned."
+            )
+    schedules.validate(given)
+    return given.first(count)
+
+
+@functools.lru_cache(maxsize=8)
+def _staging(task: TracedTask, cuts: tuple[str, ...], stages: int) -> Staging:
+    found = Staging(task, Partition(task.loss_graph(task.example, True), cuts), stages)
+    _ = found.variables
+    return found

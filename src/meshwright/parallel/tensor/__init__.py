@@ -1,0 +1,1 @@
+"""Tensor and sequence parallelism, as in Megatron-LM, derived from the graph."""

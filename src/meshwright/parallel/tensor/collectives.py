@@ -1,0 +1,183 @@
+"""The tensor axis's collectives and layout changes, which `partition` writes into a graph."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from meshwright.ir.graph import Op, Value
+from meshwright.ir.interpreter import Apply
+from meshwright.ir.layers import SUMMED
+from meshwright.parallel.state import DATA, TENSOR
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorAxis:
+    """The tensor axis of a mesh, as a body sees it."""
+
+    mesh: Mesh
+    manual: bool
+    apply: Apply
+    """Runs a product."""
+
+    @property
+    def size(self) -> int:
+        return int(self.mesh.shape[TENSOR])
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The mesh axes that `each` takes over: all that are left, so also a `data` of size 1.
+
+        With an axis left to it, XLA's CPU backend (in JAX 0.10.2) aborts on a sum in bfloat16.
+        """
+        return (TENSOR,) if self.manual else (DATA, TENSOR)
+
+    def scatter(self, term: Any, axis: int) -> Any:
+        """Inside `each`, this device's part of the sum of all devices' terms."""
+        return lax.psum_scatter(term, self.names, scatter_dimension=axis, tiled=True)
+
+    def run(self, op: Op, args: Sequence[Any]) -> list[Any]:
+        """Run one of `COLLECTIVES`."""
+        if not self.manual:
+            return COLLECTIVES[op.name](self, op, *args)
+        # A pipeline traces a replica's work before it enters the replica's `shard_map`.
+        whole = self.mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(whole.update_axis_types({DATA: AxisType.Manual})):
+            return COLLECTIVES[op.name](self, op, *args)
+
+    def lay_out(self, array: Any, axis: int | None, like: Value) -> Any:
+        """Split an array along `axis` alone. Where XLA splits the rows too, they are left to it."""
+        entries: list[Any] = [TENSOR if i == axis else None for i in range(array.ndim)]
+        if self.manual:
+            return lax.with_sharding_constraint(array, P(*entries))
+        if self.mesh.shape[DATA] > 1 and entries:
+            if like.row_axis is not None and like.row_axis == axis:
+                return array
+            rows = like.row_axis or 0
+            entries[rows] = entries[rows] or P.UNCONSTRAINED
+        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, P(*entries)))
+
+    def each(
+        self, fn: Callable[..., Any], inputs: Sequence[int | None], output: int | None
+    ) -> Callable[..., Any]:
+        """`fn` on each device's parts, given the split axes of its inputs and of its result."""
+        *given, made = (P() if i is None else P(*[None] * i, self.names) for i in (*inputs, output))
+        return jax.shard_map(
+            fn,
+            mesh=None if self.manual else self.mesh,
+            in_specs=tuple(given),
+            out_specs=made,
+            axis_names=frozenset(self.names),
+            check_vma=False,
+        )
+
+
+def _relayout(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+    # With both layouts given, XLA cannot move the exchange to where the array is larger.
+    for along in dict.fromkeys((op.params["source"], op.params["target"])):
+        array = axis.lay_out(array, along, op.inputs[0])
+    return [array]
+
+
+def _spread(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+    source = op.params["source"]
+    if source is None or array.shape[source] % axis.size:
+        copies = jnp.broadcast_to(axis.lay_out(array, None, op.inputs[0]), op.outputs[0].shape)
+        return [axis.lay_out(copies, 0, op.outputs[0])]
+
+    def gather(part: Any) -> Any:
+        return lax.all_gather(part, axis.names, axis=source, tiled=True)[None]
+
+    return [axis.each(gather, [source], 0)(array)]
+
+
+def _own_copy(axis: TensorAxis, op: Op, copies: Any) -> list[Any]:
+    return [axis.each(lambda x: x[0], [0], None)(copies)]
+
+
+def _local_product(axis: TensorAxis, op: Op, *args: Any) -> list[Any]:
+    work, weight, target = (op.params[key] for key in ("work", "weight", "target"))
+    copied = work.inputs[1 - weight] is None
+
+    def product(*parts: Any) -> Any:
+        own = [x[0] if copied and i != weight else x for i, x in enumerate(parts)]
+        (result,) = axis.apply(op.params["op"], own)
+        if work.partial:
+            return axis.scatter(result, target)
+        return result
+
+    # Parts must be equal, so a vocabulary that does not divide is padded for its product.
+    arrays = [_padded(x, i, axis.size) for x, i in zip(args, work.inputs, strict=True)]
+    for along in dict.fromkeys((op.params["stored"], work.inputs[weight])):
+        arrays[weight] = axis.lay_out(arrays[weight], along, op.inputs[weight])
+    splits = [0 if copied and i != weight else along for i, along in enumerate(work.inputs)]
+    result = axis.each(product, splits, target)(*arrays)
+    if work.partial:
+        return [checkpoint_name(result, SUMMED)]
+    return [lax.slice_in_dim(result, 0, op.outputs[0].shape[target], axis=target)]
+
+
+def _local_lookup(axis: TensorAxis, op: Op, table: Any, indices: Any) -> list[Any]:
+    along, target, gather = op.params["stored"], op.params["target"], op.params["op"]
+    entries = table.shape[along] // axis.size
+
+    def look_up(number: Any, part: Any, indices: Any) -> Any:
+        # An index outside the table goes to the device at that end, and is treated as before.
+        mine = jnp.clip(indices // entries, 0, axis.size - 1) == number[0]
+        (found,) = axis.apply(gather, [part, jnp.where(mine, indices - number[0] * entries, 0)])
+        mine = jnp.expand_dims(mine[..., 0], gather.params["dimension_numbers"].offset_dims)
+        return axis.scatter(jnp.where(mine, found, jnp.zeros_like(found)), target)
+
+    each = axis.each(look_up, [0, along, None], target)
+    return [each(jnp.arange(axis.size), table, indices.astype(int))]
+
+
+def _padded(array: Any, along: int | None, parts: int) -> Any:
+    if along is None or array.shape[along] % parts == 0:
+        return array
+    return jnp.pad(array, [(0, -n % parts * (i == along)) for i, n in enumerate(array.shape)])
+
+
+def _regroup(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+    """Reorder while the array is split along another axis: two all-to-alls, and no gather."""
+    along, like = op.params["axis"], op.inputs[0]
+    fits = [i for i, n in enumerate(array.shape) if i != along and n % axis.size == 0]
+    other = fits[-1] if fits else None
+    array = axis.lay_out(axis.lay_out(array, along, like), other, like)
+    parts = [lax.slice_in_dim(array, a, b, axis=along) for a, b in op.params["spans"]]
+    array = jnp.concatenate([_by_device(part, along, axis.size) for part in parts], along + 1)
+    return [axis.lay_out(axis.lay_out(array.reshape(like.shape), other, like), along, like)]
+
+
+def _take_parts(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+    along, spans = op.params["cut"].axis, op.params["cut"].spans
+    shares = _by_device(array, along, axis.size)
+    parts = [
+        lax.slice_in_dim(shares, start // axis.size, stop // axis.size, axis=along + 1)
+        for start, stop in spans
+    ]
+    if op.params["op"].name == "reshape":
+        parts = [jnp.stack(parts, along)]
+    return [part.reshape(value.shape) for part, value in zip(parts, op.outputs, strict=True)]
+
+
+def _by_device(array: Any, along: int, parts: int) -> Any:
+    shape = array.shape
+    return array.reshape(*shape[:along], parts, shape[along] // parts, *shape[along + 1 :])
+
+
+COLLECTIVES: dict[str, Callable[..., list[Any]]] = {
+    "relayout": _relayout,
+    "spread": _spread,
+    "own_copy": _own_copy,
+    "local_product": _local_product,
+    "local_lookup": _local_lookup,
+    "regroup": _regroup,
+    "take_parts": _take_parts,
+}

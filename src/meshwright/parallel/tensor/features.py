@@ -1,0 +1,199 @@
+"""Following each axis that a weight makes, until other weights consume it.
+
+The hidden width of an MLP, the heads of attention, a vocabulary and a convolution's channels are
+all such *features*. Nothing here depends on the number of devices, or on a layer's name.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.ops.dims import Axes
+from meshwright.parallel.tensor.flow import MATMULS, Flow, carried, entering, followed, leaving
+
+Axis = tuple[str, int]
+"""A parameter's path, and one of its axes."""
+
+
+@dataclasses.dataclass(eq=False)
+class Feature:
+    """One axis of the activations, and the axes of parameters that run along it."""
+
+    order: int
+    width: int
+    """How many outputs the widest of its makers has."""
+    makers: list[Axis]
+    """The weights that make it, or the table whose entries it numbers."""
+    others: list[Axis]
+    """The axes that its makers sum over, or the table's other axes."""
+    table: bool = False
+    consumers: list[Axis] = dataclasses.field(default_factory=list)
+    followers: list[Axis] = dataclasses.field(default_factory=list)
+    """Biases, scales and the like."""
+    units: set[int] = dataclasses.field(default_factory=set)
+    """The numbers of heads or groups into which it is reshaped."""
+    repeated: set[int] = dataclasses.field(default_factory=set)
+    """Those units that are then repeated, as key heads are."""
+    groups: dict[int, int] = dataclasses.field(default_factory=dict)
+    """Those units that are groups of heads, with the number of heads in all."""
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    """The operations that run along it, but for products by weights."""
+    stream: bool = False
+    """Whether layers write to it after others have read it, as to a residual stream."""
+    compared: bool = False
+    """Whether a product of two activations sums over it."""
+    merged: "Feature | None" = None
+
+    @property
+    def root(self) -> "Feature":
+        found = self
+        while found.merged is not None:
+            found = found.merged
+        return found
+
+    def join(self, other: "Feature") -> "Feature":
+        """Make two features one, and return it."""
+        first, second = sorted((self.root, other.root), key=lambda feature: feature.order)
+        if first is not second:
+            first.stream |= second.stream or bool(first.consumers)
+            first.compared |= second.compared
+            first.width = max(first.width, second.width)
+            for name in ("makers", "others", "consumers", "followers", "ops"):
+                getattr(first, name).extend(getattr(second, name))
+            for name in ("units", "repeated", "groups"):
+                getattr(first, name).update(getattr(second, name))
+            second.merged = first
+        return first
+
+
+class Features:
+    """The features of a graph, given its parameters' paths."""
+
+    def __init__(self, flow: Flow, parameters: Mapping[Value, str]) -> None:
+        self.flow = flow
+        self._made: list[Feature] = []
+        self._along: dict[Value, dict[int, Feature]] = {}
+        self._sources: dict[Value, dict[int, list[Axis]]] = {
+            value: {axis: [(path, axis)] for axis in range(value.ndim)}
+            for value, path in parameters.items()
+        }
+        self._visit(flow.graph)
+        self.all = [feature for feature in self._made if feature.merged is None]
+
+    def is_stream(self, value: Value, axis: int) -> bool:
+        feature = self._along.get(value, {}).get(axis)
+        return feature is not None and feature.root.stream
+
+    def _visit(self, graph: Graph) -> None:
+        for op in graph.ops:
+            if op.bodies:
+                self._nested(op)
+            elif (rule := self.flow.rules[op]) and op.outputs:
+                if op.outputs[0] in self.flow.batch:
+                    self._activation(op, rule)
+                else:
+                    self._weight(op, rule)
+
+    def _nested(self, op: Op) -> None:
+        for body in followed(op):
+            for outer, inner, stacked in entering(op, body):
+                self._pass(outer, inner, -stacked)
+            self._visit(body)
+            for start, end in carried(op, body):
+                self._pass(start, end, 0)
+                for feature in self._along.get(end, {}).values():
+                    feature.root.stream |= op.name == "while" or end is not start
+            for outer, inner, stacked in leaving(op, body):
+                self._pass(inner, outer, stacked)
+
+    def _pass(self, source: Value, target: Value, shift: int) -> None:
+        for axis, feature in list(self._along.get(source, {}).items()):
+            if axis + shift >= 0:
+                self._along.setdefault(target, {}).setdefault(axis + shift, feature).join(feature)
+        if source in self._sources:
+            moved = {axis + shift: found for axis, found in self._sources[source].items()}
+            self._sources[target] = {axis: found for axis, found in moved.items() if axis >= 0}
+
+    def _parameters(self, op: Op, rule: Axes) -> dict[int, list[Axis]]:
+        """The axes of parameters that run along each label."""
+        found: dict[int, list[Axis]] = {}
+        for value, labels in zip(op.inputs, rule.inputs, strict=True):
+            for axis, sources in self._sources.get(value, {}).items():
+                if (label := labels[axis]) is not None:
+                    found[label] = list(dict.fromkeys([*found.get(label, ()), *sources]))
+        return found
+
+    def _weight(self, op: Op, rule: Axes) -> None:
+        if found := self._parameters(op, rule):
+            for value, labels in zip(op.outputs, rule.outputs, strict=True):
+                self._sources[value] = {i: found[x] for i, x in enumerate(labels) if x in found}
+
+    def _activation(self, op: Op, rule: Axes) -> None:
+        along: dict[int, Feature] = {}
+        for value, labels in zip(op.inputs, rule.inputs, strict=True):
+            for axis, feature in self._along.get(value, {}).items():
+                if (label := labels[axis]) is not None:
+                    along[label] = along.get(label, feature).join(feature)
+        parameters, weight = self._parameters(op, rule), self.flow.weight_of(op)
+        for label, feature in list(along.items()):
+            feature, summed = feature.root, label not in rule.outputs[0]
+            role = feature.consumers if summed and weight is not None else feature.followers
+            role.extend(parameters.get(label, ()))
+            if weight is None:
+                feature.ops.append(op)
+                feature.compared |= summed and op.name in MATMULS
+            if op.name == "reshape" and not self._reshaped(op, rule, label, feature):
+                del along[label]
+        if weight is not None:
+            along |= self._make(op, rule, weight, parameters)
+        for value, labels in zip(op.outputs, rule.outputs, strict=True):
+            if found := {axis: along[x] for axis, x in enumerate(labels) if x in along}:
+                self._along[value] = found
+
+    def _make(
+        self, op: Op, rule: Axes, weight: int, parameters: Mapping[int, list[Axis]]
+    ) -> dict[int, Feature]:
+        (out,), (labels,) = op.outputs, rule.outputs
+        own = [x for x in rule.inputs[weight] if x is not None and x in parameters]
+        made = [x for x in own if x in labels and x not in rule.inputs[1 - weight]]
+        summed = [axis for x in own if x not in labels for axis in parameters[x]]
+        if op.name == "gather":
+            others = [axis for x in made for axis in parameters[x]]
+            if summed:
+                entries = op.inputs[0].shape[op.params["dimension_numbers"].start_index_map[0]]
+                self._new(entries, summed, others).table = True
+            return {label: self._new(0, [], []) for label in made}
+        width = math.prod(out.shape[labels.index(label)] for label in made)
+        return {
+            label: self._new(width, parameters[label], summed)
+            for label in made
+            if out.shape[labels.index(label)] > 1
+            and not self._numbers_parts(out, labels.index(label))
+        }
+
+    def _numbers_parts(self, value: Value, axis: int) -> bool:
+        """Whether an axis only tells queries from keys and values, or the like."""
+        readers = self.flow.readers.get(value, [])
+        if len(readers) == 1 and readers[0].name == "add":  # The bias.
+            value = readers[0].outputs[0]
+        return self.flow.takes_apart(value, axis)
+
+    def _new(self, width: int, makers: list[Axis], others: list[Axis]) -> Feature:
+        self._made.append(Feature(len(self._made), width, list(makers), list(others)))
+        return self._made[-1]
+
+    def _reshaped(self, op: Op, rule: Axes, label: int, feature: Feature) -> bool:
+        """Record what a reshape does to a feature. Returns whether the feature goes on."""
+        (before,), (after,) = op.inputs, op.outputs
+        axis = rule.outputs[0].index(label)
+        old, new = before.shape[rule.inputs[0].index(label)], after.shape[axis]
+        if new < old:
+            feature.units.add(new)
+            if axis + 2 < after.ndim and rule.outputs[0][axis + 1] is None:
+                feature.groups[new] = new * after.shape[axis + 1]
+        source = self.flow.producers.get(before)
+        if new > old and source and source.name == "broadcast_in_dim":
+            feature.repeated.add(old)
+            return False
+        return True

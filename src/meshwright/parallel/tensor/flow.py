@@ -1,0 +1,216 @@
+"""What splitting along an axis needs to know of a graph, whatever the number of devices.
+
+The labels are those of `axes`, and some more: these cross an operation at the price of a
+collective, which suits a split over devices but would be wrong for a batch's rows.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator
+
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.ops.dims import Axes, Labels, axes
+
+MATMULS = ("dot_general", "conv_general_dilated")
+_WEIGHT_INPUTS = {**dict.fromkeys(MATMULS, (0, 1)), "gather": (0,)}
+_TAKE_APART = ("slice", "split", "unstack", "gather", "dynamic_slice")
+_FRESH = -1
+
+Link = tuple[Value, Value, int]
+"""A value outside a body, its counterpart inside, and the stacked axes that the first has more."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """An operation's input is several arrays side by side, as from a fused projection."""
+
+    axis: int
+    spans: tuple[tuple[int, int], ...]
+    """Where the parts that it takes start and stop."""
+
+
+class Flow:
+    """The labels of every operation, and the role of every value."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        parameters: Collection[Value],
+        trained: Collection[Value],
+        leaves: Collection[Value],
+    ) -> None:
+        self.graph = graph
+        self.ops = list(_walk(graph))
+        """Every operation, but those of custom derivatives."""
+        self.producers = {value: op for op in self.ops for value in op.outputs}
+        self.readers: dict[Value, list[Op]] = collections.defaultdict(list)
+        for op in self.ops:
+            for value in op.inputs:
+                self.readers[value].append(op)
+        self.returned = {*graph.outputs}
+        self.returned.update(v for op in self.ops for body in op.bodies for v in body.outputs)
+
+        self.batch = _reached(graph, set(leaves))
+        """The values that depend on the batch."""
+        self.weights = _reached(graph, set(parameters)) - self.batch
+        """The values that depend on a parameter, and not on the batch."""
+        self.learned = _reached(graph, set(trained))
+        self.cuts: dict[Op, Cut] = {}
+        self.rules = {op: self._rule(op) for op in self.ops if not op.bodies}
+
+    def weight_of(self, op: Op) -> int | None:
+        """Which input is the weight, if `op` multiplies by one or looks up the batch in one."""
+        for weight in _WEIGHT_INPUTS.get(op.name, ()):
+            if op.inputs[weight] in self.weights and op.inputs[1 - weight] in self.batch:
+                return weight
+        return None
+
+    def takes_apart(self, value: Value, axis: int) -> bool:
+        """Whether the positions along an axis are only ever used one by one."""
+
+        def does(op: Op) -> bool:
+            if op.name == "transpose":
+                return self.takes_apart(op.outputs[0], op.params["permutation"].index(axis))
+            if op.name not in _TAKE_APART or op.inputs[0] is not value:
+                return False
+            rule = axes(op)
+            single = op.outputs[0].size * value.shape[axis] <= value.size
+            return rule is not None and rule.inputs[0][axis] is None and single
+
+        readers = self.readers.get(value, ())
+        return bool(readers) and all(map(does, readers))
+
+    def _rule(self, op: Op) -> Axes | None:
+        rule = axes(op)
+        if rule is None:
+            return _fused_attention(op) if op.name == "dot_product_attention_fwd_wrapper" else None
+        if op.name in _CUTS and (found := _CUTS[op.name](self, op, rule)):
+            self.cuts[op], made = found
+            inputs = _labelled(rule.inputs[0], self.cuts[op].axis)
+            return Axes((inputs,), tuple(_labelled(labels, made) for labels in rule.outputs))
+        return _WIDER[op.name](op, rule) if op.name in _WIDER else rule
+
+
+def followed(op: Op) -> tuple[Graph, ...]:
+    """The bodies that compute an operation's results."""
+    return op.bodies[:1] if op.name == "custom" else op.bodies
+
+
+def entering(op: Op, body: Graph) -> list[Link]:
+    """The inputs of an operation, with those of one of its bodies."""
+    whole = op.params["consts"] + op.params["carry"] if op.name == "scan" else len(op.inputs)
+    pairs = zip(op.inputs[len(op.inputs) - len(body.inputs) :], body.inputs, strict=True)
+    return [(outer, inner, int(i >= whole)) for i, (outer, inner) in enumerate(pairs)]
+
+
+def leaving(op: Op, body: Graph) -> list[Link]:
+    """The outputs of an operation, with those of one of its bodies."""
+    if op.name == "while" and body is op.bodies[0]:
+        return []
+    whole = op.params["carry"] if op.name == "scan" else len(op.outputs)
+    pairs = zip(op.outputs, body.outputs, strict=True)
+    return [(outer, inner, int(i >= whole)) for i, (outer, inner) in enumerate(pairs)]
+
+
+def carried(op: Op, body: Graph) -> list[tuple[Value, Value]]:
+    """What a loop carries, at the start and at the end of a step."""
+    if op.name not in ("scan", "while") or not leaving(op, body):
+        return []
+    ends = body.outputs[: op.params.get("carry", len(body.outputs))]
+    return list(zip(body.inputs[op.params["consts"] :], ends, strict=False))
+
+
+def _walk(graph: Graph) -> Iterator[Op]:
+    for op in graph.ops:
+        yield op
+        for body in followed(op):
+            yield from _walk(body)
+
+
+def _reached(graph: Graph, found: set[Value]) -> set[Value]:
+    """Add to `found` all that depends on it, in bodies too."""
+    for op in graph.ops:
+        if found.isdisjoint(op.inputs):
+            continue
+        for body in followed(op):
+            found.update(inner for outer, inner, _ in entering(op, body) if outer in found)
+            _reached(body, found)
+            while late := [a for a, b in carried(op, body) if b in found and a not in found]:
+                found.update(late)
+                _reached(body, found)
+        found.update(op.outputs)
+    return found
+
+
+def _labelled(labels: Labels, axis: int) -> Labels:
+    return (*labels[:axis], _FRESH, *labels[axis + 1 :])
+
+
+def _spans(sizes: Collection[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(itertools.pairwise([0, *itertools.accumulate(map(int, sizes))]))
+
+
+def _split(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
+    axis, sizes = op.params["axis"], op.params["sizes"]
+    return (Cut(axis, _spans(sizes)), axis) if min(sizes) > 1 else None
+
+
+def _slice(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
+    changed = [axis for axis, label in enumerate(rule.inputs[0]) if label is None]
+    if len(changed) != 1 or any(stride != 1 for stride in op.params["strides"] or ()):
+        return None
+    (axis,) = changed
+    start, stop = op.params["start_indices"][axis], op.params["limit_indices"][axis]
+    return (Cut(axis, ((start, stop),)), axis) if stop - start > 1 else None
+
+
+def _reshape(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
+    """An axis becomes `[parts, heads, ...]`, and the parts are then taken apart."""
+    (before,), (after,), (labels,) = op.inputs, op.outputs, rule.outputs
+    for axis, label in enumerate(labels[:-1]):
+        if label is None or labels[axis + 1] is not None or after.shape[axis + 1] == 1:
+            continue
+        size, rest = divmod(before.shape[label], after.shape[axis])
+        if size > 1 and not rest and flow.takes_apart(after, axis):
+            return Cut(label, _spans([size] * after.shape[axis])), axis + 1
+    return None
+
+
+# Each gives the cut, if there is one, and the axis of the outputs along which a part runs.
+_CUTS: dict[str, Callable[[Flow, Op, Axes], tuple[Cut, int] | None]] = {
+    "split": _split,
+    "slice": _slice,
+    "reshape": _reshape,
+}
+
+
+def _lookup(op: Op, rule: Axes) -> Axes:
+    """Each device looks up the entries that it holds, and their results are added."""
+    indexed = op.params["dimension_numbers"].start_index_map
+    if len(indexed) != 1 or op.params["slice_sizes"][indexed[0]] != 1:
+        return rule
+    return Axes((_labelled(rule.inputs[0], indexed[0]), rule.inputs[1]), rule.outputs, "sum")
+
+
+def _grouped(op: Op, rule: Axes) -> Axes:
+    """The groups of a grouped convolution are independent."""
+    if op.params["feature_group_count"] == 1:
+        return rule
+    left, right, out = op.params["dimension_numbers"]
+    inputs = (_labelled(rule.inputs[0], left[1]), _labelled(rule.inputs[1], right[0]))
+    return Axes(inputs, (_labelled(rule.outputs[0], out[1]),))
+
+
+def _fused_attention(op: Op) -> Axes:
+    """cuDNN's kernel keeps heads apart. Its layout says whether they precede the sequence."""
+    heads = (None, 0, None, None) if op.params["layout"] else (None, None, 0, None)
+
+    def labels(value: Value, has_heads: bool) -> Labels:
+        return heads if has_heads and value.ndim == 4 else (None,) * value.ndim
+
+    inputs = tuple(labels(value, i < 3) for i, value in enumerate(op.inputs))
+    return Axes(inputs, tuple(labels(value, i == 0) for i, value in enumerate(op.outputs)))
+
+
+_WIDER = {"gather": _lookup, "conv_general_dilated": _grouped}

@@ -1,0 +1,178 @@
+"""Choosing the features to split over the tensor axis, and so each parameter's split axis."""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from meshwright.errors import listing
+from meshwright.ir.graph import Op
+from meshwright.parallel.tensor.features import Axis, Feature
+from meshwright.sharding.layouts import Shape
+
+_LISTED_SINGLY = 20
+
+_OUTSIDE = (
+    "they lie outside the split regions, as norms, positions and the biases after a sum usually do"
+)
+_COMPARED = "a product of two activations sums over their outputs, so it would have to be exchanged"
+_SHARED = "their outputs meet an axis that is chosen first, as when all heads share one key head"
+_FEW = "each is a table with fewer entries than columns, which is cheaper to repeat than to add up"
+_LAID_OUT = "a pin or a layer lays out the weights that they work with in another way"
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    axes: Mapping[str, int]
+    """The split axis of each parameter that the planner splits."""
+    notes: tuple[str, ...]
+
+
+def choose_splits(
+    features: Sequence[Feature],
+    shapes: Mapping[str, Shape],
+    fixed: Mapping[str, int | None],
+    degree: int,
+) -> Splits:
+    """Split heads first, then the widest features, which do the most work for each byte sent.
+
+    `fixed` gives the split axis, if any, of the parameters that are already laid out.
+    """
+    choice = _Choice(shapes, fixed, degree, max((f.width for f in features if f.table), default=0))
+
+    def rank(feature: Feature) -> tuple[int, ...]:
+        asked = any(fixed.get(path) == axis for path, axis in feature.makers + feature.consumers)
+        heads = not feature.compared and any(op.name == "dot_general" for op in feature.ops)
+        return feature.stream, not asked, not heads, -feature.width, feature.order
+
+    for feature in sorted((feature for feature in features if feature.makers), key=rank):
+        choice.consider(feature)
+    axes = {path: axis for path, axis in choice.axes.items() if axis is not None}
+    whole = collections.defaultdict(list)
+    for path in shapes:
+        if path not in axes and path not in fixed:
+            whole[choice.reasons.get(path, _OUTSIDE)].append(path)
+    notes = [
+        f"tensor={degree} leaves {_alike(paths, shapes)} replicated: {why}."
+        for why, paths in whole.items()
+    ]
+    notes += [
+        f"tensor={degree} does not divide the {size} entries of {_alike(paths, shapes)}, so the "
+        "other axis is split. To split the logits, each micro-batch exchanges the weight that "
+        f"makes them. Pad to {size + -size % degree} entries to save that."
+        for size, paths in choice.turned.items()
+    ]
+    return Splits({path: axis for path, axis in axes.items() if path not in fixed}, tuple(notes))
+
+
+class _Choice:
+    def __init__(
+        self, shapes: Mapping[str, Shape], fixed: Mapping[str, int | None], degree: int, table: int
+    ) -> None:
+        self._shapes, self._fixed, self._degree, self._largest_table = shapes, fixed, degree, table
+        self._taken: set[Op] = set()
+        self.axes = dict(fixed)
+        self.reasons: dict[str, str] = {}
+        self.turned: dict[int, list[str]] = collections.defaultdict(list)
+
+    def consider(self, feature: Feature) -> None:
+        makers = [
+            (path, axis) for path, axis in feature.makers if self.axes.get(path, axis) == axis
+        ]
+        if feature.stream:
+            # The stream itself stays whole: what is left of its makers is gathered at once.
+            self._split(makers)
+            self.reasons |= {m[0]: self._odd(m) for m in makers if not self._divides(m)}
+            return
+        members = [*feature.makers, *feature.consumers, *feature.followers]
+        if not makers:
+            if all(path in self._fixed for path, _ in feature.makers):
+                self.reasons |= {p: _LAID_OUT for p, _ in members if p not in self.reasons}
+            return
+        if not self._taken.isdisjoint(feature.ops):
+            self.reasons |= {path: _SHARED for path, _ in makers if path not in self.reasons}
+            return
+        self._taken.update(feature.ops)
+        if feature.compared:
+            self._keep(members, _COMPARED)
+        elif feature.table and feature.width < min(self._largest_table, self._inputs(feature)):
+            self._keep(members, _FEW)
+        elif odd := sorted(self._odd_units(feature)):
+            self._share_heads(feature, members, odd[0])
+        elif all(map(self._divides, makers)):
+            self._split(members)
+        else:
+            self._turn(feature, members, next(m for m in makers if not self._divides(m)))
+
+    def _odd_units(self, feature: Feature) -> set[int]:
+        # Key heads that are cut from a fused projection are gathered, and hold nothing back.
+        units = feature.units - feature.repeated if feature.consumers else feature.units
+        return {count for count in units if count % self._degree}
+
+    def _share_heads(self, feature: Feature, members: Sequence[Axis], count: int) -> None:
+        """Key heads that do not divide are replicated, and the query heads are still split."""
+        shared = (
+            f"it does not divide the {count} key heads, so each device computes all of them for "
+            "its own query heads"
+        )
+        heads = feature.groups.get(count, count)
+        if self._degree % count == 0 and heads % self._degree == 0:
+            widest = max(map(self._size, members))
+            self._split(member for member in members if self._size(member) == widest)
+            self._keep(members, shared)
+        elif count in feature.repeated:
+            self._keep(members, shared)
+        else:
+            why = f"it does not divide the {count} heads or groups. Choose a tensor that does"
+            self._keep(members, why)
+
+    def _turn(self, feature: Feature, members: Sequence[Axis], maker: Axis) -> None:
+        """An array cannot be stored in unequal parts, so a vocabulary is stored the other way."""
+        (path, _), size = maker, self._size(maker)
+        others = [other for other in feature.others if other[0] == path and self._divides(other)]
+        if others and not feature.consumers and size >= self._inputs(feature):
+            if path not in self.axes:
+                self.turned[size].append(path)
+            self._split(others[:1])
+        if feature.consumers:
+            self._keep(members, self._odd(maker))
+        else:  # The layer before may still split it by rows.
+            self.reasons |= {path: self._odd(maker) for path, _ in members}
+
+    def _inputs(self, feature: Feature) -> int:
+        path = feature.makers[0][0]
+        return math.prod(self._size(other) for other in set(feature.others) if other[0] == path)
+
+    def _odd(self, member: Axis) -> str:
+        size = self._size(member)
+        return f"it does not divide the size {size}. Pad that to {size + -size % self._degree}"
+
+    def _size(self, member: Axis) -> int:
+        return self._shapes[member[0]][member[1]]
+
+    def _divides(self, member: Axis) -> bool:
+        return self._size(member) % self._degree == 0
+
+    def _split(self, members: Iterable[Axis]) -> None:
+        for member in members:
+            if self._divides(member):
+                self.axes.setdefault(*member)
+
+    def _keep(self, members: Iterable[Axis], why: str) -> None:
+        for path, _ in members:
+            if path not in self.axes:
+                self.axes[path], self.reasons[path] = None, why
+
+
+def _alike(paths: Sequence[str], every: Iterable[str]) -> str:
+    """The paths. Of many, one that holds for every layer's number is written once, with `*`."""
+    if len(paths) > _LISTED_SINGLY:
+        exceptions = {_starred(path) for path in {*every} - {*paths}}
+        names = (path if _starred(path) in exceptions else _starred(path) for path in paths)
+        paths = list(dict.fromkeys(names))
+    return listing(paths, 2 * _LISTED_SINGLY)
+
+
+def _starred(path: str) -> str:
+    return re.sub(r"\d+", "*", path)

@@ -1,0 +1,1 @@
+"""The cost model: a step's seconds and bytes under a choice of settings."""

@@ -1,0 +1,201 @@
+"""A loss as the kernels that a compiler makes of it: products, and fused runs between them."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+
+from meshwright.cost.backward import Backward, arguments, bodies, carried
+from meshwright.cost.rules import VIEWS, flops, matmul_flops
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.ops.dims import ELEMENTWISE
+
+_DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator"})
+_REDUCTIONS = frozenset(
+    f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or", "xor")
+) | {"argmax", "argmin"}
+_FUSED = ELEMENTWISE | VIEWS | _REDUCTIONS | {"slice", "split", "concatenate", "pad", "iota"}
+_ALIASES = frozenset({"reshape", "squeeze", "name", "copy", "stop_gradient", "sharding_constraint"})
+_LOOK_UPS = frozenset({"gather", "dynamic_slice"})
+_SLOW = frozenset({"exp", "log", "log1p", "tanh", "erf", "logistic", "pow", "sin", "cos", "div"})
+# A function such as `exp` is a polynomial of about this many operations.
+_SLOW_OPERATIONS = 8
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Work:
+    """What one operation adds to the kernel that it is part of."""
+
+    op: Op
+    kernel: tuple[int, int]
+    """Equal for the operations that are fused with each other."""
+    span: range
+    """The segments that run it."""
+    times: float
+    """How often each of those runs it for one micro-batch."""
+    products: int = 0
+    """FLOPs in products and convolutions."""
+    elements: int = 0
+    """Other operations."""
+    draws: int = 0
+    """Random numbers."""
+    moved: tuple[Value, ...] = ()
+    """What it reads from memory or writes there."""
+    gradients: tuple[Value, ...] = ()
+    """The activations among its inputs that get a gradient."""
+    weights: int = 0
+    """How many of its other inputs get one."""
+
+    @property
+    def half(self) -> bool:
+        """Whether its operands have 16 bits or fewer."""
+        return all(getattr(value.dtype, "itemsize", 4) <= 2 for value in self.op.inputs[:2])
+
+    @property
+    def backward_products(self) -> tuple[int, int]:
+        """How many products like the forward one give the inputs' gradients, and the weights'."""
+        weights = min(self.weights, 2 if self.op.name in SIDES else 1)
+        return min(len(self.gradients), 2 - weights), weights
+
+
+def works(backward: Backward, data: Collection[Value], made: Mapping[Value, range]) -> list[Work]:
+    """The work of a graph's operations. `made` gives the segments of its values."""
+    return list(_Fusion(backward, data, made, range(1), 1).works())
+
+
+class _Fusion:
+    """One graph or body. Fused operations that wait for the same products form one kernel.
+
+    Elementwise work that does not depend on the batch, such as a mask, is done where it is needed.
+    """
+
+    def __init__(
+        self,
+        backward: Backward,
+        data: Collection[Value],
+        made: Mapping[Value, range],
+        span: range,
+        times: float,
+    ) -> None:
+        self._backward, self._made, self._span, self._times = backward, made, span, times
+        self._graph = graph = backward.graph
+        self._active = graph.reached(data)
+        self._original: dict[Value, Value] = {}
+        self._level: dict[Op, int] = {}
+        self._stored = set(graph.inputs)
+        ready: dict[Value, int] = {}
+        for op in graph.ops:
+            inputs = self._inputs(op)
+            if op.name in _ALIASES and len(inputs) == 1:
+                self._original[op.outputs[0]] = inputs[0]
+                continue
+            level = max((ready.get(value, 0) for value in inputs), default=0)
+            if _fuses(op):
+                self._level[op] = level
+                self._stored.update(value for value in inputs if ready.get(value, 0) < level)
+            else:
+                self._stored.update(inputs, op.outputs)
+            ready.update(dict.fromkeys(op.outputs, level + (op not in self._level)))
+        self._stored.update(self._original.get(value, value) for value in graph.outputs)
+        self._seen: set[tuple[Value, int, int]] = set()
+        # For each fused value: its largest source in memory, its level, and the reductions before.
+        self._source: dict[Value, tuple[Value, int, int]] = {}
+
+    def works(self) -> Iterator[Work]:
+        for index, op in enumerate(self._graph.ops):
+            if not op.outputs or op.outputs[0] in self._original:
+                continue
+            span = next((self._made[v] for v in op.outputs if v in self._made), self._span)
+            times = self._times / (len(span) if self._made else 1)
+            on_batch = op.outputs[0] in self._active
+            if bodies(op):
+                yield from self._nested(op, span, times) if on_batch else ()
+            elif op.name in _DRAWS:
+                yield Work(op, (id(self), ~index), span, times, draws=op.outputs[-1].size)
+            elif op in self._level:
+                yield from [self._fused(op, span, times)] if on_batch else ()
+            elif on_batch or matmul_flops(op):
+                yield self._alone(op, index, span, times)
+
+    def _inputs(self, op: Op) -> list[Value]:
+        return [self._original.get(value, value) for value in op.inputs if value in self._active]
+
+    def _reached(self, op: Op) -> list[Value]:
+        step = self._backward.steps.get(op)
+        return [op.inputs[i] for i in step.reached] if step else []
+
+    def _nested(self, op: Op, span: range, times: float) -> Iterator[Work]:
+        step, choices = self._backward.steps.get(op), bodies(op)
+        dearest = max(range(len(choices)), key=lambda i: sum(map(flops, choices[i].ops)))
+        body = choices[dearest]
+        inner = step.bodies[dearest] if step and step.bodies else _without_gradient(body)
+        positions = arguments(op, body).items()
+        data = [v for v, i in positions if op.inputs[i] in self._active or i in carried(op)]
+        steps = op.params["length"] if op.name == "scan" else 1
+        return _Fusion(inner, data, {}, span, times * steps).works()
+
+    def _fused(self, op: Op, span: range, times: float) -> Work:
+        level, inputs = self._level[op], self._inputs(op)
+        sources = [self._source.get(value, (value, -1, 0)) for value in inputs]
+        outside = [v for v, (_, at, _) in zip(inputs, sources, strict=True) if at != level]
+        read = [value for value in outside if self._first(value, level, 0)]
+        inside = [source for source in sources if source[1] == level]
+        largest = max([*outside, *(source[0] for source in inside)], key=lambda v: v.size)
+        # What follows a reduction must wait for it, and so passes over its source again.
+        passes = max((source[2] for source in inside), default=0) + _reduces(op)
+        again = [largest] if passes and self._first(largest, level, passes) else []
+        self._source.update(dict.fromkeys(op.outputs, (largest, level, passes)))
+        written = [value for value in op.outputs if value in self._stored]
+        reached = self._reached(op)
+        gradients = tuple(v for v in reached if self._original.get(v, v) in read)
+        elements = flops(op) * (_SLOW_OPERATIONS if op.name in _SLOW else 1)
+        moved = (*read, *again, *written)
+        kernel = (id(self), level)
+        return Work(op, kernel, span, times, 0, elements, 0, moved, gradients, int(bool(reached)))
+
+    def _first(self, value: Value, level: int, passes: int) -> bool:
+        new = (value, level, passes) not in self._seen
+        self._seen.add((value, level, passes))
+        return new
+
+    def _alone(self, op: Op, index: int, span: range, times: float) -> Work:
+        products, reached = matmul_flops(op), self._reached(op)
+        moved = (*(op.outputs if op.name in _LOOK_UPS else op.inputs), *op.outputs)
+        gradients = tuple(value for value in reached if value in self._active)
+        amounts = (products, flops(op) - products, 0)
+        weights = len(reached) - len(gradients)
+        return Work(op, (id(self), ~index), span, times, *amounts, moved, gradients, weights)
+
+
+def _fuses(op: Op) -> bool:
+    if op.name == "custom":
+        return all(map(_fuses, op.bodies[0].ops))
+    return op.name in _FUSED and op.name not in _DRAWS
+
+
+def _reduces(op: Op) -> int:
+    return sum(map(_reduces, op.bodies[0].ops)) if op.bodies else op.name in _REDUCTIONS
+
+
+def _without_gradient(graph: Graph) -> Backward:
+    return Backward(graph, {}, frozenset(), {}, {}, ())
+
+
+Sides = list[list[tuple[int, int]]]
+"""For each side, its axes: each in the left operand (0), the right (1) or the result (2)."""
+
+
+def _dot_sides(op: Op) -> Sides:
+    summed, batch = op.params["dimension_numbers"]
+    free = [
+        [(i, axis) for axis in range(op.inputs[i].ndim) if axis not in (*summed[i], *batch[i])]
+        for i in (0, 1)
+    ]
+    return [*free, [(i, axis) for i in (0, 1) for axis in summed[i]]]
+
+
+def _conv_sides(op: Op) -> Sides:
+    _, kernel, out = op.params["dimension_numbers"]
+    positions = [(2, axis) for axis in (out[0], *out[2:])]
+    return [positions, [(1, kernel[0])], [(1, axis) for axis in kernel[1:]]]
+
+
+SIDES = {"dot_general": _dot_sides, "conv_general_dilated": _conv_sides}

@@ -1,0 +1,269 @@
+"""What one device does and keeps for a micro-batch, segment by segment, whatever its speed."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from meshwright.cost.activations import Residual, residuals_of
+from meshwright.cost.backward import Backward, reverse
+from meshwright.cost.rules import Counter
+from meshwright.ir.graph import Op, Value
+from meshwright.ir.layers import rematerialize
+from meshwright.parallel.tensor.layouts import TensorLayouts, tensor_layouts
+from meshwright.parallel.tensor.propagation import Collective
+from meshwright.planner.cuts import chain_of
+from meshwright.planner.estimate.kernels import SIDES, Work, works
+from meshwright.planner.review import example_analysis
+from meshwright.task import TracedTask
+
+Array = np.ndarray[Any, Any]
+Amount = tuple[float, float]
+"""A part that is fixed, and a part that shrinks with a device's share of the example's rows."""
+
+FORWARD, BACKWARD, WEIGHTS, AGAIN = PHASES = range(4)
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+# The sides that are assumed of a kernel whose products we cannot see, such as fused attention.
+_OPAQUE_SIDE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows that each belong to one phase of one segment. An `Amount` takes two columns."""
+
+    bins: Array
+    times: Array
+    columns: Array
+    segments: int
+
+    @classmethod
+    def of(
+        cls, rows: Iterable[tuple[int, range, float, Sequence[float]]], width: int, segments: int
+    ) -> "Table":
+        flat = [
+            (phase * segments + segment, times, *columns)
+            for phase, span, times, columns in rows
+            for segment in span
+        ]
+        array = np.array(flat, float).reshape(-1, 2 + width).T
+        return cls(array[0].astype(int), array[1], np.ascontiguousarray(array[2:]), segments)
+
+    def total(self, each: Array) -> Array:
+        """The sums of a figure for each row, as `[phase, segment]`."""
+        sums = np.bincount(self.bins, each * self.times, len(PHASES) * self.segments)
+        return sums.astype(float).reshape(len(PHASES), -1)
+
+
+class Workload:
+    """A task's loss, read once for all the plans that are tried."""
+
+    def __init__(self, task: TracedTask, pinned: Mapping[str, P]) -> None:
+        self.task, self.pinned = task, pinned
+        self.loss = task.loss_graph(task.example, True)
+        self.chain = chain_of(self.loss)
+        self.backward = functools.cache(self._backward)
+        self.kept = functools.cache(self._kept)
+        self.recomputed = functools.cache(self._recomputed)
+        self.share = functools.cache(functools.partial(Share, self))
+        self.row_axis = functools.cache(self._row_axis)
+        self.works = works(self.backward("none"), self.loss.leaves, self.chain.made)
+        analysis = example_analysis(task)
+        self._rows = analysis.rows if analysis.whole is self.loss else None
+
+    @functools.cached_property
+    def flops(self) -> dict[bool, float]:
+        """The products of both passes for the whole batch, by whether they are in 16 bits."""
+        found = {False: 0.0, True: 0.0}
+        for work in self.works:
+            if work.products:
+                passes = 1 + sum(work.backward_products)
+                found[work.half] += work.products * passes * work.times * len(work.span)
+        return found
+
+    @functools.cached_property
+    def operations(self) -> float:
+        """A rough count for a whole step, with a hundred for the update of each weight."""
+        others = sum((w.elements + w.draws) * w.times * len(w.span) for w in self.works)
+        weights = sum(value.size for value in self.loss.variables.values())
+        return float(sum(self.flops.values()) + 3 * others + 100 * weights)
+
+    def by_layer(self, segments: Array) -> Array:
+        """For each segment, along the last axis, the sum over the layer that it is part of."""
+        lengths = np.diff([*self.chain.layers, segments.shape[-1]])
+        return np.repeat(np.add.reduceat(segments, self.chain.layers, -1), lengths, -1)
+
+    def _recomputed(self, remat: str) -> set[Value] | None:
+        """The values that the backward pass computes again. `None` stands for all."""
+        if remat == "full":
+            return None
+        found: set[Value] = set()
+        pending = [self.backward(remat)]
+        while pending:
+            backward = pending.pop()
+            for op in backward.recomputed:
+                for inner in (op, *(x for body in op.bodies for x in body.walk())):
+                    found.update(inner.outputs)
+            pending += [body for step in backward.steps.values() for body in step.bodies]
+        return found
+
+    def _backward(self, remat: str) -> Backward:
+        loss = self.loss
+        trained = [loss.variables[path] for path in loss.trained]
+        return reverse(rematerialize(loss.backbone(), remat), trained, [loss.loss])
+
+    def _kept(self, remat: str) -> list[tuple[Residual, range]]:
+        made, found = self.chain.made, []
+        for item in residuals_of(self.backward(remat), self.loss.leaves, Counter()):
+            near = (*(item.ops[0].outputs if item.ops else ()), item.value)
+            found.append((item, next((made[v] for v in near if v in made), range(1))))
+        return found
+
+    def _row_axis(self, value: Value) -> int | None:
+        if self._rows is not None:
+            return self._rows.axis(value)
+        # The loss takes only this many rows, so no second trace can show where they are.
+        divides = value.shape and value.shape[0] % self.task.example.rows == 0
+        return 0 if divides and value in self._on_batch else None
+
+    @functools.cached_property
+    def _on_batch(self) -> set[Value]:
+        inside = [x for op in self.loss.graph.walk() for b in op.bodies for x in b.ops]
+        return self.loss.graph.reached(self.loss.leaves) | {v for x in inside for v in x.outputs}
+
+
+class Share:
+    """One device's part of a workload, under one tensor degree."""
+
+    def __init__(self, workload: Workload, tensor: int, sequence_parallel: bool) -> None:
+        self._load, self._tensor = workload, tensor
+        self._segments = len(workload.chain.segments)
+        self.layouts: TensorLayouts = tensor_layouts(
+            workload.task, tensor, workload.pinned, sequence_parallel
+        )
+        self.kernels = functools.cache(self._kernels)
+        self.exchanges = functools.cache(self._exchanges)
+        self.activations = functools.cache(self._activations)
+
+    def nbytes(self, values: Iterable[Value]) -> Amount:
+        """The bytes of these values on a device."""
+        found, split, row_axis = [0.0, 0.0], self.layouts.split, self._load.row_axis
+        for value in values:
+            parts = self._tensor if value in split else 1
+            found[row_axis(value) is not None] += value.nbytes / parts
+        return found[0], found[1]
+
+    @functools.cached_property
+    def largest(self) -> Array:
+        """For each segment, the `Amount` of the largest activation that it writes."""
+        found = np.zeros((self._segments, 2))
+        for work in self._load.works:
+            if work.moved and sum(size := self.nbytes(work.moved[-1:])) > found[work.span[0]].sum():
+                found[work.span.start : work.span.stop] = size
+        return found.T
+
+    @functools.cached_property
+    def handed(self) -> Array:
+        """For each segment, the `Amount` that the weights' gradients need if they are put off."""
+        found = np.zeros((self._segments, 2))
+        for work in self._load.works:
+            if work.products and work.weights:
+                size = self.nbytes((*work.gradients, *work.op.outputs))
+                found[work.span.start : work.span.stop] += np.multiply(size, work.times)
+        return found.T
+
+    def _activations(self, remat: str) -> Array:
+        """For each segment, the `Amount` that it keeps for the backward pass."""
+        # A product keeps its input as it read it, so what is gathered for one is kept whole.
+        gathered = {x.value for x in self._gathers} if remat == "none" else set()
+        found = np.zeros((self._segments, 2))
+        for item, span in self._load.kept(remat):
+            copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
+            found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
+        return found.T
+
+    @functools.cached_property
+    def _gathers(self) -> list[Collective]:
+        forward = (x for x in self.layouts.collectives if not x.backward)
+        return [x for x in forward if x.kind == "all_gather" and x.value in self.layouts.split]
+
+    @functools.cached_property
+    def _amounts(self) -> list[tuple[float, ...]]:
+        """For each work: whether it is in 16 bits, then the other columns of `kernels`."""
+        found = []
+        for work in self._load.works:
+            op = work.op
+            rows = any(self._load.row_axis(v) is not None for v in (*op.outputs, *op.inputs))
+            divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
+            part = 1 / self._tensor if divided else 1
+            fixed, scaled = (0, part) if rows else (part, 0)
+            counts = (work.products, work.elements, work.draws)
+            amounts = [x for count in counts for x in (count * fixed, count * scaled)]
+            sides = self._inverse_sides(op) if work.products else (0, 0)
+            half = bool(work.products) and work.half
+            found.append((half, *sides, *amounts, *self.nbytes(work.moved)))
+        return found
+
+    def _kernels(self, remat: str) -> Table:
+        """Columns: 16 bits or not; the sum of 1/side; FLOPs, elements, draws and bytes."""
+        again = self._load.recomputed(remat)
+        fused: dict[Any, list[Sequence[float]]] = collections.defaultdict(list)
+        rows = []
+        for work, amounts in zip(self._load.works, self._amounts, strict=True):
+            repeated = again is None or work.op.outputs[0] in again
+            if work.products:
+                counts = (1, *work.backward_products, repeated)
+                rows += [(i, work.span, work.times * n, amounts) for i, n in enumerate(counts) if n]
+                continue
+            for phase in (FORWARD, AGAIN) if repeated else (FORWARD,):
+                fused[phase, work.span, work.times, work.kernel].append(amounts)
+            if work.gradients or work.weights:
+                # A derivative reads what the forward pass did, and also writes its gradients.
+                more = (0,) * 5 + amounts[5:7] + (0, 0) + self.nbytes(work.gradients)
+                fused[BACKWARD, work.span, work.times, work.kernel] += [amounts, more]
+        for (phase, span, times, _), parts in fused.items():
+            rows.append((phase, span, times, tuple(map(sum, zip(*parts, strict=True)))))
+        return Table.of(rows, 11, self._segments)
+
+    def _exchanges(self, remat: str) -> Table:
+        """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
+        again, rows = self._load.recomputed(remat), []
+        places = {work.op: work for work in self._load.works}
+        for exchange in self.layouts.collectives:
+            op, value = exchange.op, exchange.value
+            work = places.get(op) or self._neighbours.get(value)
+            span = work.span if work else self._load.chain.made.get(value, range(1))
+            times = work.times if work else 1 / len(span)
+            size = (value.nbytes, 0) if self._load.row_axis(value) is None else (0, value.nbytes)
+            columns = (COLLECTIVES.index(exchange.kind), *size)
+            rows.append((BACKWARD if exchange.backward else FORWARD, span, times, columns))
+            if not exchange.backward and (again is None or value in again):
+                rows.append((AGAIN, span, times, columns))
+        return Table.of(rows, 3, self._segments)
+
+    @functools.cached_property
+    def _neighbours(self) -> dict[Value, Work]:
+        """For an exchange whose own operation is free, a work that runs as often."""
+        return {v: work for work in self._load.works for v in (*work.op.inputs, *work.op.outputs)}
+
+    def _inverse_sides(self, op: Op) -> Amount:
+        """The sum of 1/side over a product's three sides. One of them may hold the rows."""
+        if op.name not in SIDES:
+            return 1 / _OPAQUE_SIDE, 0
+        values, sides = (*op.inputs[:2], op.outputs[0]), SIDES[op.name](op)
+        split, halved = self.layouts.split, None
+        if op in self.layouts.divided:
+            # The weight's layout tells how the work is divided. The others may be exchanged.
+            ranked = sorted(range(3), key=lambda i: self._load.row_axis(values[i]) is not None)
+            halved = next(((i, split[values[i]]) for i in ranked if values[i] in split), None)
+        found = [0.0, 0.0]
+        for axes in sides:
+            first = axes[0][0] if axes else 0
+            size = math.prod(values[i].shape[axis] for i, axis in axes if i == first)
+            rows = any(self._load.row_axis(values[i]) == axis for i, axis in axes)
+            found[rows] += (self._tensor if halved in axes else 1) / max(size, 1)
+        return found[0], found[1]

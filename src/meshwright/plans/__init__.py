@@ -1,0 +1,1 @@
+"""A plan as data: its settings, its estimate, its file and its text."""

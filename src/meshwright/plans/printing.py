@@ -1,0 +1,205 @@
+"""A plan as text."""
+
+import dataclasses
+import itertools
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from meshwright.plans.estimate import MEMORY_KINDS, Estimate
+
+if TYPE_CHECKING:
+    from meshwright.plans.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Holding:
+    """One variable under a plan, with the bytes of it and of its slots on one device."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    nbytes: int
+    slot_bytes: int
+    stages: tuple[int, ...] = (0,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows under their headings, for a terminal or a page. See `table` for the counts."""
+
+    title: str
+    rows: Sequence[Sequence[str]]
+    right: int = 0
+    remarks: int = 0
+
+    def __str__(self) -> str:
+        lines = table(self.rows, self.right, self.remarks)
+        return "\n".join([self.title, *(f"  {line}" for line in lines)])
+
+
+# A plan with more variables than this shows layers that are alike as one.
+_LISTED_SINGLY = 72
+
+
+def describe_plan(plan: "Plan") -> str:
+    """The settings, what is predicted, the variables, the next best plans, and the notes."""
+    settings = ", ".join(f"{name}={value}" for name, value in settings_of(plan).items())
+    head = [f"Plan for {plan.devices} device{'s' * (plan.devices > 1)}: {settings}"]
+    tables = []
+    if plan.estimate is not None:
+        figures = headline(plan.estimate).items()
+        head.append("Estimate: " + ", ".join(f"{name} {value}" for name, value in figures))
+        tables += [memory_table(plan.estimate), time_table(plan.estimate)]
+    tables += [variables_table(plan)] if plan._holdings else []
+    parts = ["\n".join(map(_wrapped, head)), *map(str, tables)]
+    others = alternatives_table(plan)
+    reasons = ["{}: {}, {}. {}".format(*row) for row in others.rows[1:]]
+    for title, items in ((others.title, reasons), ("Notes", plan.notes)):
+        if items:
+            parts.append("\n".join([title, *(_wrapped(f"- {item}") for item in items)]))
+    return "\n\n".join(parts)
+
+
+def settings_of(plan: "Plan") -> dict[str, str]:
+    """The settings that matter in this plan, as text."""
+    names = ["data", "tensor", "stages", "microbatches", "shard", "remat"]
+    names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
+    names += [name for name in ("regather", "sequence_parallel", "cuts") if getattr(plan, name)]
+    return {name: _setting(getattr(plan, name)) for name in names}
+
+
+def headline(estimate: Estimate) -> dict[str, str]:
+    """An estimate's main figures, as text."""
+    figures = {
+        "step time": human_seconds(estimate.step_seconds),
+        "MFU": f"{estimate.mfu:.1%}",
+        "peak memory": human_bytes(estimate.peak_bytes),
+    }
+    return figures | ({"bubble": f"{estimate.bubble:.1%}"} if estimate.bubble >= 0.0005 else {})
+
+
+def memory_table(estimate: Estimate) -> Table:
+    """The bytes on a device of each stage. Neighbours that read the same share a row."""
+    kinds = [kind for kind in MEMORY_KINDS if any(kind in stage for stage in estimate.memory)]
+    cells = [
+        [*(human_bytes(stage.get(kind, 0)) for kind in kinds), human_bytes(sum(stage.values()))]
+        for stage in estimate.memory
+    ]
+    runs = itertools.groupby(range(len(cells)), cells.__getitem__)
+    rows = [["stage", *kinds, "total"], *([_ranges(list(run)), *same] for same, run in runs)]
+    return Table("Memory on each device", rows, len(kinds) + 1)
+
+
+def time_table(estimate: Estimate) -> Table:
+    """Where the step's time goes, from the largest cause."""
+    causes = sorted(estimate.time.items(), key=lambda item: -item[1])
+    total = sum(estimate.time.values())
+    rows = [[name, human_seconds(time), f"{time / total:.1%}"] for name, time in causes if time]
+    return Table("Time in each step", [["cause", "time", "share"], *rows], 2)
+
+
+def variables_table(plan: "Plan") -> Table:
+    """Each variable's layout and stage, with the bytes of it and its slots on one device."""
+    holdings, stages = plan._holdings, plan.stages
+    groups: dict[tuple[Any, ...], list[Holding]] = {}
+    for item in holdings:
+        alike = re.sub(r"\d+", "*", item.path) if len(holdings) > _LISTED_SINGLY else item.path
+        groups.setdefault((alike, item.shape, item.dtype, item.layout), []).append(item)
+    rows = [["variable", "shape", "type", "layout", "stage", "on a device", "its slots"]]
+    for (alike, *_), members in groups.items():
+        first = members[0]
+        name = first.path if len(members) == 1 else f"{alike} (x{len(members)})"
+        where = _ranges(sorted({stage for item in members for stage in item.stages}))
+        sizes = [human_bytes(first.nbytes), human_bytes(first.slot_bytes)]
+        rows.append([name, str(first.shape), first.dtype, first.layout, where, *sizes])
+    # Where several stages read a variable, only the first has its slots.
+    weights, slots = [0] * stages, [0] * stages
+    for item in holdings:
+        slots[item.stages[0]] += item.slot_bytes
+        for stage in item.stages:
+            weights[stage] += item.nbytes
+    totals = max(zip(weights, slots, strict=True), key=sum)
+    rows.append(["total" if stages == 1 else "fullest stage", *[""] * 4, *map(human_bytes, totals)])
+    rows = rows if stages > 1 else [row[:4] + row[5:] for row in rows]
+    return Table("Variables", rows, 2)
+
+
+def alternatives_table(plan: "Plan") -> Table:
+    """The next best plans, by how each differs from this one."""
+    rows = [["differs in", "step time", "peak memory", "why it lost"]]
+    for other in plan.alternatives:
+        figures = headline(other.estimate) if other.estimate is not None else {}
+        cells = (figures.get(name, "unknown") for name in ("step time", "peak memory"))
+        rows.append([_differences(plan, other), *cells, "".join(other.notes[:1])])
+    return Table("Next best plans", rows, right=2, remarks=1)
+
+
+def human_seconds(seconds: float) -> str:
+    """A time to three figures.
+
+    >>> human_seconds(12.345), human_seconds(0.00042)
+    ('12.3 s', '420 us')
+    """
+    seconds = float(f"{seconds:.3g}")
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{seconds / size:g} {unit}"
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def human_bytes(count: float) -> str:
+    """A number of bytes in binary units.
+
+    >>> human_bytes(512), human_bytes(3 * 2**20)
+    ('512 B', '3.0 MiB')
+    """
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
+    return f"{count / 1024**power:.{1 if power else 0}f} {unit}"
+
+
+def table(rows: Sequence[Sequence[str]], right: int = 0, remarks: int = 0) -> list[str]:
+    """Rows as aligned lines. Before the last `remarks` columns, `right` are aligned right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if 0 < len(row) - remarks - i <= right else cell.ljust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _setting(value: Any) -> str:
+    return str(list(value) if isinstance(value, tuple) else getattr(value, "name", value))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        printable(" ".join(text.split())),
+        100,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _differences(plan: "Plan", other: "Plan") -> str:
+    """Cuts and layouts follow from the other settings, so they are named only if alone."""
+    mine, theirs = settings_of(plan), settings_of(other)
+    named = {**theirs, **{name: "False" for name in mine if getattr(other, name) is False}}
+    found = [f"{k}={v}" for k, v in named.items() if k != "cuts" and mine.get(k) != v]
+    return " ".join(found) or ("cuts" if plan.cuts != other.cuts else "layouts")
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]}-{numbers[-1]}"
+    return ",".join(map(str, numbers))

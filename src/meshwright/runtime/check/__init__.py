@@ -1,0 +1,1 @@
+"""Compiling a plan's programs from shapes alone, and reading their collectives."""

@@ -1,0 +1,128 @@
+"""The stages' devices: moving arrays between them, and not queueing too much on them."""
+
+import collections
+import functools
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT
+from meshwright.errors import Error
+from meshwright.sharding.placement import gathered, is_key, place
+
+
+def stage_jit(fn: Callable[..., Any], mesh: Mesh, **options: Any) -> Callable[..., Any]:
+    """`jax.jit` for one stage. A process with none of its devices compiles and runs nothing."""
+    jitted = jax.jit(fn, **options)
+    if is_local(mesh):
+        return jitted
+    results: list[Any] = []
+
+    def elsewhere(*args: Any) -> Any:
+        if not results:
+            shapes = jitted.eval_shape(*args)
+            layouts = jax.tree.broadcast(
+                options["out_shardings"], shapes, is_leaf=lambda x: x is None
+            )
+            whole = NamedSharding(mesh, P())
+            results.append(jax.tree.map(lambda x, at: _absent(x, at or whole), shapes, layouts))
+        return results[0]
+
+    return elsewhere
+
+
+def is_local(mesh: Mesh) -> bool:
+    """Whether this process has any of a mesh's devices."""
+    return jax.process_index() in _owners(mesh)
+
+
+@functools.cache
+def _owners(mesh: Mesh) -> frozenset[int]:
+    return frozenset(device.process_index for device in mesh.devices.flat)
+
+
+def _absent(like: Any, layout: NamedSharding) -> jax.Array:
+    """An array that lies wholly in other processes."""
+    return jax.make_array_from_single_device_arrays(like.shape, layout, [], dtype=like.dtype)
+
+
+class Stages:
+    """Every process makes the same calls in the same order, whichever stages it has devices of."""
+
+    def __init__(self, meshes: Sequence[Mesh]) -> None:
+        self.meshes = meshes
+        owners = list(map(_owners, meshes))
+        for first, second in itertools.combinations(owners, 2):
+            if first & second and len(first | second) > 1:
+                raise Error(
+                    f"{len(meshes)} stages do not line up with {jax.process_count()} processes: "
+                    "JAX cannot send between stages that share only some of their processes.\n"
+                    "Use a number of stages that divides the processes, or is a multiple of them."
+                )
+        self._local = list(map(is_local, meshes))
+        self.speakers = sorted({each: stage for stage, each in enumerate(owners)}.values())
+        """One stage of each group of processes. What these have, every process can read."""
+        self._queued: list[collections.deque[Any]] = [collections.deque() for _ in meshes]
+        # A CPU device holds a thread while it waits in a collective, and by default has just one.
+        starved = self.on_cpu and meshes[0].size > 1 and "PJRT_NPROC" not in os.environ
+        self._limit = 1 if starved else PROGRAMS_IN_FLIGHT
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.meshes[0].devices.flat[0].platform == "cpu")
+
+    def layout(self, stage: int, spec: P | None = None) -> NamedSharding:
+        return NamedSharding(self.meshes[stage], spec or P())
+
+    def move(self, arrays: Sequence[Any], stage: int) -> list[Any]:
+        """Start sending arrays to a stage, in the layouts that they have."""
+        moved, mesh = list(arrays), self.meshes[stage]
+        away: dict[Mesh, dict[int, NamedSharding]] = {}
+        for i, array in enumerate(arrays):
+            if (source := array.sharding.mesh) == mesh:
+                continue
+            layout = self.layout(stage, array.sharding.spec)
+            if not is_local(mesh) and _owners(mesh) == _owners(source):
+                moved[i] = _absent(array, layout)  # It moves within another process.
+            elif array.size:
+                away.setdefault(source, {})[i] = layout
+            else:  # Sending an empty array between processes hangs.
+                moved[i] = place(np.zeros(array.shape, array.dtype), layout)
+        # One call for each source: given several, processes may pair the transfers up differently.
+        for layouts in away.values():
+            data = [
+                jax.random.key_data(x) if is_key(x) else x for x in map(arrays.__getitem__, layouts)
+            ]
+            for i, array in zip(layouts, jax.device_put(data, [*layouts.values()]), strict=True):
+                impl = jax.random.key_impl(arrays[i]) if is_key(arrays[i]) else None
+                moved[i] = array if impl is None else jax.random.wrap_key_data(array, impl=impl)
+        return moved
+
+    def readable(self, copies: Sequence[Any]) -> Any:
+        """Of one replicated array on each of the `speakers`, this process's."""
+        mine = next(x for stage, x in zip(self.speakers, copies, strict=True) if self._local[stage])
+        return mine if mine.is_fully_addressable else mine.addressable_data(0)
+
+    def everywhere(self, array: Any) -> Any:
+        """The whole of an array on any stage, readable on this process."""
+        if jax.process_count() == 1:
+            return array
+        whole = gathered(array)
+        return self.readable([self.move([whole], stage)[0] for stage in self.speakers])
+
+    def make_room(self, stage: int) -> None:
+        """Wait until the stage has fewer programs queued than the limit."""
+        queued = self._queued[stage]
+        while len(queued) >= self._limit:
+            queued.popleft().block_until_ready()
+
+    def queued(self, stage: int, token: Any) -> None:
+        """Note a program that was dispatched, by a small output that nothing else uses."""
+        if self._local[stage]:
+            self._queued[stage].append(token)

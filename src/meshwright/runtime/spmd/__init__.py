@@ -1,0 +1,1 @@
+"""The engine for one stage, whose step is a single SPMD program."""
