@@ -1,4 +1,4 @@
-"""Causal attention on a GPU in bfloat16: cuDNN's kernel against plain products.
+"""Causal attention on a GPU in bfloat16: cuDNN's kernel against plain matmuls.
 
 python -m benchmarks.attention [--lengths 512 2048 8192] [--tokens 16384]
 """

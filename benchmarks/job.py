@@ -17,7 +17,7 @@ _LINEARS = {
 
 
 def flops(rows):
-    """A step's products, 2 for each multiply-add. The backward pass is twice the forward."""
+    """A step's matmuls, 2 for each multiply-add. The backward pass is twice the forward."""
     return 3 * rows * CONTEXT * 2 * WIDTH * (LAYERS * (12 * WIDTH + 2 * CONTEXT) + VOCABULARY)
 
 

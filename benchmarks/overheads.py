@@ -61,7 +61,9 @@ def stage_memory():
     trainer, _ = chain(256, 8, stages=4, microbatches=4)
     arrays = [*trainer.variables.values(), *trainer.slots.values()]
     sizes = [held(arrays, device) for device in jax.devices()[:4]]
-    print(f"Weights and slots, fullest stage over emptiest: {max(sizes) / min(sizes):.4f}")
+    print(
+        f"Weights and optimizer state, fullest stage over emptiest: {max(sizes) / min(sizes):.4f}"
+    )
 
 
 def activation_memory(schedule, microbatches, rows=48, width=256):

@@ -25,7 +25,7 @@ STEPS = 9
 _SPARE_BYTES = 3 << 29
 # The first that is among the operations that an instruction runs gives its kind.
 KINDS = {
-    "products": {"dot", "convolution"},
+    "matmuls and convolutions": {"dot", "convolution"},
     "collectives, with the wait for the other": {"all-to-all", "all-gather", "all-reduce"},
     "reductions": {"reduce", "reduce-window"},
     "elementwise": {"add", "subtract", "multiply", "divide", "select"},

@@ -31,13 +31,13 @@ def test_a_gpu_is_used_in_bfloat16_where_there_is_one(devices, expected):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads CPU programs")
-def test_a_profile_tells_products_from_other_operations():
+def test_a_profile_tells_matmuls_from_other_operations():
     def kinds(fn):
         program = jax.jit(fn).lower(np.ones((256, 256), np.float32))
         text = program.compile().as_text()
         found, entry = profile.kinds_in(text), text[text.index("ENTRY") :]
         return {kind for name, kind in found.items() if f"ROOT %{name} =" in entry}
 
-    assert kinds(lambda x: x @ x) == {"products"}
+    assert kinds(lambda x: x @ x) == {"matmuls and convolutions"}
     assert kinds(lambda x: jnp.tanh(x * x) + x) == {"elementwise"}
     assert kinds(lambda x: x.sum(0)) == {"reductions"}

@@ -59,7 +59,7 @@ def test_rows_on_another_axis_with_shared_leaves(stages):
     assert_matches(task, [batch], data=2, microbatches=3, stages=stages)
 
 
-def test_compute_dtype_is_for_the_products_and_not_for_the_state(compiled_step):
+def test_compute_dtype_is_for_the_matmuls_and_not_for_the_state(compiled_step):
     def loss(model, batch):
         logits = model(batch["ids"])
         return jnp.square(logits.astype(jnp.float32)).mean(), logits
@@ -68,9 +68,9 @@ def test_compute_dtype_is_for_the_products_and_not_for_the_state(compiled_step):
     plan = plan_for(task, data=2, microbatches=2)
     trainer = mw.Trainer(task, plan)
     result = trainer.step(tokens(8))
-    products = [x for x in compiled_step(task, plan, False).splitlines() if "dot_general" in x]
-    assert products
-    assert not [line for line in products if "xf32>" in line]
+    matmuls = [x for x in compiled_step(task, plan, False).splitlines() if "dot_general" in x]
+    assert matmuls
+    assert not [line for line in matmuls if "xf32>" in line]
     assert result.aux.dtype == jnp.bfloat16
     assert float(result.loss) == pytest.approx(float(loss(Language(), tokens(8))[0]), rel=2e-2)
     assert {str(x.dtype) for x in trainer.variables.values()} == {"float32"}

@@ -23,7 +23,7 @@ class Contender:
         return self.settings.get("job")
 
 
-# The step's products and nothing else: the limit that the others are a share of.
+# The step's matmuls and nothing else: the limit that the others are a share of.
 PEAK = "matmul"
 
 CONTENDERS = {

@@ -1,4 +1,4 @@
-"""As many FLOPs as a step has, spent on products alone, by the library that is fastest here."""
+"""As many FLOPs as a step has, spent on matmuls alone, by the library that is fastest here."""
 
 import importlib.util
 import timeit
@@ -13,7 +13,7 @@ from meshwright.distributed.tuning import keep_freed_memory
 
 def build(member, machine):
     keep_freed_memory()
-    # The job's largest product on one process.
+    # The job's largest matmul on one process.
     rows, inner, columns = machine.rows * job.CONTEXT // member.count, job.WIDTH, 4 * job.WIDTH
     count = round(job.flops(machine.rows) / member.count / (2 * rows * inner * columns))
     random = np.random.default_rng(0)
@@ -24,10 +24,10 @@ def build(member, machine):
 
     def by_xla(count):
         for _ in range(count):
-            product = compiled(*placed)
-            if not machine.gpu:  # Queued products would each have a result of their own to fill.
-                product.block_until_ready()
-        product.block_until_ready()
+            result = compiled(*placed)
+            if not machine.gpu:  # Queued matmuls would each have a result of their own to fill.
+                result.block_until_ready()
+        result.block_until_ready()
 
     candidates = [by_xla]
     if not machine.gpu and machine.dtype == "float32":

@@ -63,15 +63,15 @@ def build(member, machine, fsdp):
     state = params, jax.jit(optimizer.init, out_shardings=layouts[1])(params)
 
     def gathered_loss(params, batch):
-        # Left alone, XLA may split the products and move activations, which is not FSDP.
+        # Left alone, XLA may split the matmuls and move activations, which is not FSDP.
         return loss(jax.lax.with_sharding_constraint(cast(params, machine.dtype), whole), batch)
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layouts, whole))
     def train(state, batch):
-        params, slots = state
+        params, opt_state = state
         value, grads = jax.value_and_grad(gathered_loss)(params, batch)
-        updates, slots = optimizer.update(grads, slots, params)
-        return (optax.apply_updates(params, updates), slots), value
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), value
 
     def step(batch):
         nonlocal state

@@ -122,7 +122,7 @@ def test_elements(fn, expected):
     assert (cost.matmul_flops, cost.flops, cost.notes) == (0, expected, ())
 
 
-def test_grouped_products():
+def test_grouped_matmuls():
     def experts(w, x):
         return lax.ragged_dot(x, w, jnp.array([2, 1, 3]))
 

@@ -10,7 +10,7 @@ import commands
 import psutil
 import pytest
 
-from meshwright.runtime import launcher as launcher_module
+from meshwright.distributed import launcher as launcher_module
 
 pytestmark = pytest.mark.slow
 

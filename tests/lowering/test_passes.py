@@ -45,7 +45,7 @@ def test_the_backward_pass_and_its_halves_give_the_gradients(name):
 
 
 @pytest.mark.parametrize("name", ["gelu", "silu", "standardize", "softmax"])
-def test_one_wide_array_is_saved_and_no_product_runs_twice(name):
+def test_one_wide_array_is_saved_and_no_matmul_runs_twice(name):
     _, passes = passes_of(MIDDLES[name])
     assert [value.shape for value in passes.forward.outputs].count((ROWS, HIDDEN)) == 1
     assert [op.name for op in passes.backward.ops].count("dot_general") == 4

@@ -79,7 +79,7 @@ def test_llama_presets_have_the_published_parameter_counts(name, count):
     assert sum(leaf.size for leaf in arrays(model).values()) == count
 
 
-def test_resnet_50_has_the_published_parameters_and_products():
+def test_resnet_50_has_the_published_parameters_and_matmuls():
     task = PRESETS["resnet-50"].task()
     cost = mw.analyze(task.init, mw.Spec(("b", *task.batch["inputs"].shape[1:])))
     assert (cost.parameters, cost.at(b=1).matmul_flops) == (25_557_032, 2 * 4_089_184_256)
@@ -94,13 +94,13 @@ def test_llama_traces_with_symbolic_rows_and_length():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_with_16_bit_weights_every_product_is_in_16_bits(name):
+def test_with_16_bit_weights_every_matmul_is_in_16_bits(name):
     model, inputs = build(name), IMAGES if name == "ResNet" else TOKENS
     params = nnx.state(model, nnx.Param)
     nnx.update(model, jax.tree.map(lambda array: array.astype(jnp.bfloat16), params))
     operations = jax.make_jaxpr(model.__call__)(inputs).eqns
-    products = [op for op in operations if op.primitive.name.startswith(("dot_", "conv_"))]
-    assert {op.invars[0].aval.dtype.name for op in products} == {"bfloat16"}
+    matmuls = [op for op in operations if op.primitive.name.startswith(("dot_", "conv_"))]
+    assert {op.invars[0].aval.dtype.name for op in matmuls} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(

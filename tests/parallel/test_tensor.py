@@ -26,7 +26,7 @@ from toys import language_task
 
 import meshwright as mw
 from meshwright import models
-from meshwright.parallel.tensor.layouts import tensor_axis, tensor_layouts
+from meshwright.parallel.tensor.layouts import tensor_dim, tensor_layouts
 from meshwright.task import traced
 
 
@@ -34,8 +34,8 @@ def derive(task, degree=2, pinned=None, sequence_parallel=False):
     return tensor_layouts(traced(task), degree, pinned or {}, sequence_parallel)
 
 
-def split_axes(task, degree=2, pinned=None):
-    return {path: tensor_axis(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
+def split_dims(task, degree=2, pinned=None):
+    return {path: tensor_dim(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
 
 
 def note_on(path, found):
@@ -55,7 +55,7 @@ def test_gpt2_gets_megatrons_layouts():
     block = {f"{name}/kernel": 1 for name in columns} | {f"{name}/bias": 0 for name in columns}
     block |= {"attention/out/kernel": 0, "mlp/down/kernel": 0}
     expected = {f"blocks/{i}/{path}": axis for i in range(2) for path, axis in block.items()}
-    assert split_axes(language("GPT2", layers=2), 4) == {**expected, "tokens/embedding": 0}
+    assert split_dims(language("GPT2", layers=2), 4) == {**expected, "tokens/embedding": 0}
 
 
 @pytest.mark.parametrize(("degree", "keys"), [(2, ["key", "value"]), (4, [])])
@@ -65,24 +65,24 @@ def test_llama_splits_its_key_heads_only_where_they_divide(degree, keys):
     expected |= {"blocks/0/attention/out/kernel": 0, "blocks/0/mlp/down/kernel": 0}
     expected |= {"tokens/embedding": 0, "head/kernel": 1}
     task = language("Llama", key_heads=2)
-    assert split_axes(task, degree) == expected
+    assert split_dims(task, degree) == expected
     assert any("2 key heads" in note for note in derive(task, degree).notes) == (not keys)
 
 
 def test_grouped_queries_are_split_within_their_groups():
     task = attention_task(heads=8, key_heads=2)
-    assert split_axes(task, 4) == {"q": 1, "o": 0}
+    assert split_dims(task, 4) == {"q": 1, "o": 0}
     assert "2 key heads" in note_on("k", derive(task, 4))
 
 
 def test_a_head_is_never_split_in_two():
-    assert split_axes(attention_task(heads=2, key_heads=2, size=4), 4) == {}
+    assert split_dims(attention_task(heads=2, key_heads=2, size=4), 4) == {}
 
 
 @pytest.mark.parametrize("cut", CUTS)
 def test_a_fused_projection_is_split_by_heads(cut):
-    assert split_axes(fused_task(cut), 4) == {"qkv": 1, "bias": 0, "o": 0}
-    assert split_axes(fused_task(cut), 8) == {}
+    assert split_dims(fused_task(cut), 4) == {"qkv": 1, "bias": 0, "o": 0}
+    assert split_dims(fused_task(cut), 8) == {}
 
 
 def test_a_fused_projection_with_an_axis_for_its_parts():
@@ -92,7 +92,7 @@ def test_a_fused_projection_with_an_axis_for_its_parts():
         return jnp.einsum("bshk,hkd->bsd", mixed, w["o"])
 
     task = function_task(fn, qkv=(WIDTH, 3, 6, 2), bias=(3, 6, 2), o=(6, 2, WIDTH))
-    assert split_axes(task, 3) == {"qkv": 2, "bias": 1, "o": 0}
+    assert split_dims(task, 3) == {"qkv": 2, "bias": 1, "o": 0}
 
 
 @pytest.mark.parametrize(("heads", "axis"), [(4, 1), (3, None)])
@@ -100,7 +100,7 @@ def test_flaxs_attention_is_split_by_heads_or_not_at_all(heads, axis):
     task = module_task(
         lambda: nnx.MultiHeadAttention(heads, WIDTH, 4 * heads, decode=False, rngs=nnx.Rngs(0))
     )
-    found = split_axes(task)
+    found = split_dims(task)
     assert [found.get(f"{name}/kernel") for name in ("query", "key", "value")] == [axis] * 3
     assert found.get("out/kernel") == (axis and 0)
 
@@ -115,7 +115,7 @@ def test_heads_are_followed_through_cudnns_kernel():
         return x + kernel.bind(*heads, layout=0).reshape(x.shape) @ w["o"]
 
     task = function_task(fn, **dict.fromkeys("qkvo", (WIDTH, WIDTH)))
-    assert split_axes(task) == {"q": 1, "k": 1, "v": 1, "o": 0}
+    assert split_dims(task) == {"q": 1, "k": 1, "v": 1, "o": 0}
 
 
 def test_a_chain_of_layers_alternates_columns_and_rows():
@@ -125,7 +125,7 @@ def test_a_chain_of_layers_alternates_columns_and_rows():
         return x
 
     task = function_task(fn, **dict.fromkeys("abcd", (WIDTH, WIDTH)))
-    assert split_axes(task) == {"a": 1, "b": 0, "c": 1, "d": 0}
+    assert split_dims(task) == {"a": 1, "b": 0, "c": 1, "d": 0}
 
 
 def test_layers_that_are_called_twice_or_share_a_bias_are_still_paired():
@@ -136,26 +136,26 @@ def test_layers_that_are_called_twice_or_share_a_bias_are_still_paired():
 
     shapes = dict.fromkeys("ac", (WIDTH, 4)) | dict.fromkeys("bd", (4, WIDTH))
     expected = {"a": 1, "b": 0, "c": 1, "d": 0, "shared": 0}
-    assert split_axes(function_task(fn, shared=(4,), **shapes)) == expected
+    assert split_dims(function_task(fn, shared=(4,), **shapes)) == expected
 
 
 def test_an_adapter_follows_the_weight_beside_it():
     def fn(w, x):
         return jnp.tanh(x @ w["a"] @ w["b"] + x @ w["up"]) @ w["down"]
 
-    found = split_axes(function_task(fn, a=(WIDTH, 2), b=(2, 32), up=(WIDTH, 32), down=(32, WIDTH)))
+    found = split_dims(function_task(fn, a=(WIDTH, 2), b=(2, 32), up=(WIDTH, 32), down=(32, WIDTH)))
     assert (found["up"], found["b"], found["down"]) == (1, 1, 0)
 
 
 def test_a_scanned_stack_keeps_its_layers_whole():
     expected = {"blocks/up/kernel": 2, "blocks/up/bias": 1, "blocks/down/kernel": 1}
-    assert split_axes(language_task(scanned=True)) == {**expected, "embed/embedding": 0}
+    assert split_dims(language_task(scanned=True)) == {**expected, "embed/embedding": 0}
 
 
 def test_convolutions_are_split_by_channels_with_their_statistics():
     config = models.ResNetConfig(classes=5, stem_width=4, widths=(8, 16), depths=(1, 1))
     task = module_task(lambda: models.ResNet(config, rngs=nnx.Rngs(0)), signals(2, (8, 8, 3)))
-    found, shapes = split_axes(task), traced(task).abstract_model.shapes
+    found, shapes = split_dims(task), traced(task).abstract_model.shapes
     kernels = [found.get(path) for path, array in shapes.items() if array.ndim == 4]
     assert set(kernels) == {2, 3}
     assert any(path.endswith("/mean") for path in found)
@@ -169,7 +169,7 @@ def test_a_depthwise_convolution_stays_inside_a_region():
         return nnx.Sequential(up, depthwise, down)
 
     expected = {"layers/0/kernel": 2, "layers/1/kernel": 2, "layers/2/kernel": 1}
-    assert split_axes(module_task(init)) == expected
+    assert split_dims(module_task(init)) == expected
 
 
 def test_a_vocabulary_that_does_not_divide_is_stored_by_width_and_its_logits_are_split():
@@ -185,8 +185,8 @@ def test_pins_win_and_the_rest_follows_them():
         return jnp.tanh(jnp.tanh(x @ w["a"]) @ w["b"]) @ w["c"]
 
     task = function_task(fn, **dict.fromkeys("abc", (WIDTH, WIDTH)))
-    assert split_axes(task, pinned={"b": P(None, "tensor")}) == {"a": 1, "c": 0}
-    assert "b" not in split_axes(task, pinned={"b": P()})
+    assert split_dims(task, pinned={"b": P(None, "tensor")}) == {"a": 1, "c": 0}
+    assert "b" not in split_dims(task, pinned={"b": P()})
 
 
 def test_every_replicated_variable_has_a_note():
@@ -211,7 +211,7 @@ def test_a_sequence_that_does_not_divide_has_a_note():
     ("sequence_parallel", "kinds"),
     [(False, ["all_reduce"]), (True, ["all_gather", "reduce_scatter"])],
 )
-def test_the_estimate_sees_two_exchanges_for_each_layer_and_pass(sequence_parallel, kinds):
+def test_the_estimate_sees_two_collectives_for_each_layer_and_pass(sequence_parallel, kinds):
     task = language("GPT2", layers=2)
     found = derive(task, 4, sequence_parallel=sequence_parallel)
     large = [c for c in found.collectives if c.value.size >= ROWS * LENGTH * WIDTH]

@@ -116,7 +116,7 @@ def test_the_parts_add_up_and_are_plain_data():
     assert found.bubble == pytest.approx(run.bubble)
 
 
-def test_a_convolution_is_counted_like_a_product():
+def test_a_convolution_is_counted_like_a_matmul():
     def task(rows):
         images = mw.Spec((rows, 64, 64, 256))
         layer = functools.partial(nnx.Conv, 256, 256, (3, 3))

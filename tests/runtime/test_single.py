@@ -201,15 +201,15 @@ def test_gradients_are_reduced_once_and_outside_the_loop(shard, compiled_step):
     assert len(re.findall(collective, text)) == len(re.findall(collective, entry)) > 0
 
 
-def test_only_full_recomputation_repeats_the_products_by_weights(compiled_step):
+def test_only_full_recomputation_repeats_the_matmuls_by_weights(compiled_step):
     task = language_task(layers=4)
-    products = {
+    matmuls = {
         remat: compiled_step(task, plan_for(task, remat=remat), optimised=False).count(
             "dot_general"
         )
         for remat in ("none", "selective", "full")
     }
-    assert products["none"] == products["selective"] < products["full"]
+    assert matmuls["none"] == matmuls["selective"] < matmuls["full"]
 
 
 def test_an_array_that_the_loss_closes_over_is_not_compiled_in(compiled_step):

@@ -132,7 +132,7 @@ def test_a_contrastive_loss_sees_every_negative():
     assert any("row-weighted mean" in note for note in pinned.plan.notes)
 
 
-def test_filler_rows_are_not_evaluated():
+def test_padding_rows_are_not_evaluated():
     right = np.float32([1, 1, 1, 0, 0])
     close(scaled(lambda w, x: (w * x).mean(), right, data=4).evaluate(right).loss, 0.6)
 

@@ -73,7 +73,7 @@ def test_the_plan_is_traced_at_full_precision_where_the_default_rounds(stages, m
 
     apply = ops.apply
     monkeypatch.setattr(ops, "apply", as_a_gpu_would)
-    monkeypatch.setattr(ops, "_has_leading_axes", lambda op: False)
+    monkeypatch.setattr(ops, "_has_leading_dims", lambda op: False)
     with jax.default_matmul_precision(None):
         task = language_task(layers=1)
         assert mw.verify(task, plan_for(task, stages=stages))

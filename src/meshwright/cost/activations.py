@@ -1,6 +1,6 @@
 """The values that are kept for the backward pass, once elementwise operations are fused.
 
-A product needs its operands in memory. Anything else that the backward pass reads is derived
+A matmul needs its operands in memory. Anything else that the backward pass reads is derived
 again from what is kept, where only elementwise operations lie between. Choices compare bytes per
 element and never sizes, so a formula holds at every size.
 """
@@ -38,10 +38,10 @@ class Residual:
 def loss_residuals(loss: LossGraph) -> list[Residual]:
     """What a task's loss keeps for the gradient of its trained variables."""
     trained = [loss.variables[path] for path in loss.trained]
-    return kept(loss.graph, trained, loss.leaves, [loss.loss])
+    return graph_residuals(loss.graph, trained, loss.leaves, [loss.loss])
 
 
-def kept(
+def graph_residuals(
     graph: Graph,
     wrt: Iterable[Value],
     data: Iterable[Value],
@@ -55,7 +55,7 @@ def kept(
 
 
 def residuals_of(backward: Backward, data: Iterable[Value], count: Counter) -> list[Residual]:
-    """`kept` for a pass that is already worked out."""
+    """`graph_residuals` for a pass that is already worked out."""
     active = _activations(backward.forward, data)
     needs = dict(backward.needs)
     found: list[Residual] = []

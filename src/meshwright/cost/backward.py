@@ -175,7 +175,7 @@ def _reads(step: Step) -> tuple[list[Op], Needs]:
 def _outlasting(
     ops: Sequence[Op], reads: Mapping[Op, Needs], depth: int, recomputed: list[Op]
 ) -> Needs:
-    """What these operations need kept. Those that run again instead are added to `recomputed`."""
+    """The residuals of these operations. Those that run again instead are added to `recomputed`."""
     needs: Needs = {}
     for scopes, members in itertools.groupby(ops, lambda op: op.scopes[depth : depth + 1]):
         group = list(members)

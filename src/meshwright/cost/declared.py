@@ -60,7 +60,7 @@ def declaration(op: Op, count: Counter) -> tuple[str, Any] | None:
     if op.name != "name" or not op.params["name"].startswith(f'["{PREFIX}'):
         return None
     call, formula = json.loads(op.params["name"])
-    # The label holds FLOPs for each element, since `vmap` may have added axes since.
+    # The label holds FLOPs for each element, since `vmap` may have added dims since.
     return call, simplified(sympy.cancel(_formulas[formula] * count.size(op.outputs[0].shape)))
 
 

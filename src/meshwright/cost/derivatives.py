@@ -19,7 +19,7 @@ from meshwright.ir.graph import Graph, Op, Value, rename, substitute
 from meshwright.ir.trace import bind, differentiate
 
 Needs = dict[Value, bool]
-"""Values that a backward pass reads. True where a product reads one, which needs it in memory."""
+"""Values that a backward pass reads. True where a matmul reads one, which needs it in memory."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ def _narrowed(
 
 
 def _operands(graph: Graph) -> set[Value]:
-    """The values that a product reads, as they are or through a view."""
+    """The values that a matmul reads, as they are or through a view."""
     found: set[Value] = set()
     for op in reversed(graph.ops):
         if op.name in MATMULS or (op.name in VIEWS and not found.isdisjoint(op.outputs)):

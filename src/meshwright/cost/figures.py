@@ -49,11 +49,11 @@ class Cost:
     Attributes:
         parameters: The elements of the trainable variables, a shared one counted once.
         outputs: The result, with a `Spec` for each array. `None` for a part that is never called.
-        matmul_flops: Two for each multiply-add in products and convolutions.
+        matmul_flops: Two for each multiply-add in matmuls and convolutions.
         flops: Those, and one for each element that an elementwise operation writes or a
             reduction reads.
         backward: The same two figures for the gradient with respect to the weights.
-        activation_bytes: What is kept for the backward pass.
+        activation_bytes: The residuals: what the forward pass saves for the backward pass.
         layers: The innermost layers by path, which add up to the whole. Any path above them can
             be looked up too, and gives their sum.
         notes: What could not be counted, and the meaning of symbols that were added.

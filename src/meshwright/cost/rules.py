@@ -15,7 +15,7 @@ from meshwright.ir.trace import flatten
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Work:
-    """FLOPs in products and convolutions, and in everything, those included."""
+    """FLOPs in matmuls and convolutions, and in everything, those included."""
 
     matmul: Any = 0
     flops: Any = 0
@@ -66,7 +66,7 @@ _CONCRETE = Counter()
 
 
 def matmul_flops(op: Op) -> int:
-    """Two for each multiply-add in products and convolutions. A `while` loop counts once."""
+    """Two for each multiply-add in matmuls and convolutions. A `while` loop counts once."""
     return int(_CONCRETE.op(op).matmul)
 
 
@@ -106,13 +106,13 @@ _WINDOWS = _names(
 _SCATTERS = _names("scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 
 
-def _products(multiply_adds: Any) -> Work:
+def _matmuls(multiply_adds: Any) -> Work:
     return Work(2 * multiply_adds, 2 * multiply_adds)
 
 
 def _dot(op: Op, count: Counter) -> Work:
     (summed, _), _ = op.params["dimension_numbers"]
-    return _products(count.size((*op.outputs[0].shape, *(op.inputs[0].shape[i] for i in summed))))
+    return _matmuls(count.size((*op.outputs[0].shape, *(op.inputs[0].shape[i] for i in summed))))
 
 
 def _ragged_dot(op: Op, count: Counter) -> Work:
@@ -121,7 +121,7 @@ def _ragged_dot(op: Op, count: Counter) -> Work:
     (_, summed), (_, batch) = numbers.dot_dimension_numbers
     shared = {*summed, *batch, *numbers.rhs_group_dimensions}
     columns = [size for i, size in enumerate(op.inputs[1].shape) if i not in shared]
-    return _products(count.size((*op.inputs[0].shape, *columns)))
+    return _matmuls(count.size((*op.inputs[0].shape, *columns)))
 
 
 def _conv(op: Op, count: Counter) -> Work:
@@ -136,18 +136,18 @@ def _conv(op: Op, count: Counter) -> Work:
     if specs.lhs_spec[0] > specs.lhs_spec[1]:
         taps, positions, spacings = positions, taps, params["window_strides"]
     sizes = [out[0], out[1], kernel[1], *taps]
-    for axis, (before, after) in enumerate(params["padding"]):
-        reach = (taps[axis] - 1) * spacings[axis]
-        strided = params["window_strides"][axis] * params["rhs_dilation"][axis] != spacings[axis]
-        transposed = params["lhs_dilation"][axis] != 1 or (before == after == reach and not strided)
-        sizes.append(image[2 + axis] if transposed else positions[axis])
-    return _products(count.size(sizes))
+    for dim, (before, after) in enumerate(params["padding"]):
+        reach = (taps[dim] - 1) * spacings[dim]
+        strided = params["window_strides"][dim] * params["rhs_dilation"][dim] != spacings[dim]
+        transposed = params["lhs_dilation"][dim] != 1 or (before == after == reach and not strided)
+        sizes.append(image[2 + dim] if transposed else positions[dim])
+    return _matmuls(count.size(sizes))
 
 
-def _fused_attention(products: int, op: Op, count: Counter) -> Work:
+def _fused_attention(matmuls: int, op: Op, count: Counter) -> Work:
     """cuDNN's kernel. Its layout 0 has the sequence before the heads, and 1 after."""
     query, key = op.inputs[:2]
-    return _products(count.size((products, *query.shape, key.shape[1 + op.params["layout"]])))
+    return _matmuls(count.size((matmuls, *query.shape, key.shape[1 + op.params["layout"]])))
 
 
 def _window(op: Op, count: Counter, windows: Sequence[Any]) -> Work:

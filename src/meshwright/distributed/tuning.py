@@ -45,7 +45,7 @@ def reserve_threads(devices: int = 1) -> None:
 
     A device that waits in a collective holds a thread, so a pool sized by the cores deadlocks
     as soon as the programs in flight outnumber it. More than that cost speed, since XLA splits
-    each product among all the threads, and one device needs none.
+    each matmul among all the threads, and one device needs none.
     """
     if devices > 1:
         threads = max(PROGRAMS_IN_FLIGHT * devices, len(cores.available()))

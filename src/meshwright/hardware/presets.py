@@ -10,7 +10,7 @@ from meshwright.errors import Error, listing
 DISPATCH_SECONDS = 200e-6
 #: One hop of a collective, inside a host and between hosts, where it was not measured.
 LINK_LATENCY, NETWORK_LATENCY = 2e-6, 10e-6
-#: The share of its peak that a device keeps up in huge products, where nothing else is known.
+#: The share of its peak that a device keeps up in huge matmuls, where nothing else is known.
 SUSTAINED = 0.8
 
 
@@ -34,7 +34,7 @@ class Link:
 class Speeds:
     """The rates of one device while all the others work too."""
 
-    #: FLOP/s of large dense products in bfloat16.
+    #: FLOP/s of large dense matmuls in bfloat16.
     flops: float
     #: The same in float32, at JAX's default precision unless another was set when measuring.
     float32_flops: float
@@ -46,11 +46,11 @@ class Speeds:
     network: Link
     #: Seconds that the host takes to start one program on all its devices.
     dispatch: float = DISPATCH_SECONDS
-    #: The share of `flops` that huge products reach, for hours. Power and heat set it.
+    #: The share of `flops` that huge matmuls reach, for hours. Power and heat set it.
     sustained: float = SUSTAINED
     #: Whether these are rates that were reached. Otherwise they are peaks, which never are.
     measured: bool = False
-    #: Measured only: a side, and the FLOP/s of float32 square products with it, by rising side.
+    #: Measured only: a side, and the FLOP/s of float32 square matmuls with it, by rising side.
     products: tuple[tuple[int, float], ...] = ()
     #: How many times faster a device computes while the others idle. Simulated CPU devices share
     #: their cores, so for them it is above 1, and a pipeline's bubble is not all lost.
@@ -68,10 +68,10 @@ class Speeds:
 class Traits:
     """How a platform's kernels fall short of its rates. docs/planning.md gives their origin."""
 
-    #: Filling and draining tiles costs a product as much as this many more entries on each side.
+    #: Filling and draining tiles costs a matmul as much as this many more entries on each side.
     edge: float
     #: The shares of memory's peak bandwidth that a plain pass over an array reaches, as in the
-    #: optimizer or a product, and that a fused kernel with its reductions and masks does.
+    #: optimizer or a matmul, and that a fused kernel with its reductions and masks does.
     stream: float
     fused: float
     #: The same for the link and the network.
@@ -80,7 +80,7 @@ class Traits:
     #: Where rates were measured, the share of them that a step reaches. A probe repeats one kernel
     #: on warm operands in the best order.
     probed: float
-    #: What an operation on one element costs, in FLOPs of a product.
+    #: What an operation on one element costs, in FLOPs of a matmul.
     element: float
     #: The operations that draw one random number.
     draw: float

@@ -44,14 +44,14 @@ def measure(devices: Sequence[Any]) -> Speeds:
         work = _Work((256, 1024, 2048, 4096, 8192), 2e12, 2**29, 2**26)
     # Collectives come first, as they also bring the processes into step.
     links = {axis: _link(mesh, axis, work) for axis in _AXES if mesh.shape[axis] > 1}
-    products = tuple((side, _product(mesh, side, jnp.float32, work.flops)) for side in work.sides)
+    products = tuple((side, _matmul(mesh, side, jnp.float32, work.flops)) for side in work.sides)
     largest, rate = products[-1]
-    flops = _product(mesh, largest, jnp.bfloat16, work.flops)
+    flops = _matmul(mesh, largest, jnp.bfloat16, work.flops)
     stream = _seconds(mesh, lambda x, _: x + 1, (work.array_bytes // 4,), jnp.float32, 2)
     memory_bandwidth = 2 * work.array_bytes / stream
     dispatch, speedup = _dispatch(mesh), 1.0
     if cpu and len(devices) > 1 and devices[0].process_index == jax.process_index():
-        alone = _product(Mesh([[devices[0]]], _AXES), largest, jnp.float32, work.flops * host)
+        alone = _matmul(Mesh([[devices[0]]], _AXES), largest, jnp.float32, work.flops * host)
         speedup = min(max(alone / rate, 1.0), len(devices))
     unused = next(iter(links.values()), Link(memory_bandwidth, 0.0))
     return Speeds(
@@ -67,7 +67,7 @@ def measure(devices: Sequence[Any]) -> Speeds:
     )
 
 
-def _product(mesh: Mesh, side: int, dtype: Any, flops: float) -> float:
+def _matmul(mesh: Mesh, side: int, dtype: Any, flops: float) -> float:
     each = 2 * side**3
     count = min(max(1, round(flops / each)), 2000)
     return each / _seconds(mesh, jnp.matmul, (side, side), dtype, count, operand=(side, side))
@@ -115,7 +115,7 @@ def _seconds(
 
 
 def _fill(mesh: Mesh, shape: tuple[int, ...] = (1,), dtype: Any = jnp.float32) -> jax.Array:
-    # A product of two such matrices is a third, so values neither overflow nor vanish.
+    # The product of two such matrices is a third, so values neither overflow nor vanish.
     value = np.asarray(1 / shape[0], dtype)
     whole = np.broadcast_to(value, (mesh.size * shape[0], *shape[1:]))
     return place(whole, NamedSharding(mesh, P(_AXES)))

@@ -18,10 +18,10 @@ class Value:
     data: Any = None
     """The array or number, if this is a constant."""
     weak: bool = False
-    row_axis: int | None = None
-    """The axis that holds the batch's rows, where that has been worked out."""
+    row_dim: int | None = None
+    """The dim that holds the batch's rows, where that has been worked out."""
     row_inner: int | None = None
-    """How many neighbours along that axis belong to one row; `None` if all rows are alike."""
+    """How many neighbours along that dim belong to one row; `None` if all rows are alike."""
 
     @classmethod
     def like(cls, array: Any, data: Any = None) -> "Value":

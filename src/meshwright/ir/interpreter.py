@@ -78,8 +78,8 @@ class Interpreter:
             return [inner[value] for value in outputs]
 
         scope = ops[0].scopes[depth]
-        saved = jax.checkpoint(region, policy=scope.policy, prevent_cse=scope.prevent_cse)
-        env.update(zip(outputs, saved(*(env[value] for value in inputs)), strict=True))
+        rematted = jax.checkpoint(region, policy=scope.policy, prevent_cse=scope.prevent_cse)
+        env.update(zip(outputs, rematted(*(env[value] for value in inputs)), strict=True))
 
 
 def _scan(run: Interpreter, op: Op, args: list[Any]) -> list[Any]:

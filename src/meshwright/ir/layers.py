@@ -193,7 +193,7 @@ def common_prefix(paths: Iterable[str]) -> list[str]:
 
 
 SUMMED = "meshwright summed"
-"""Names a product whose terms the devices have added up, so that they need not do so again."""
+"""Names a matmul whose terms the devices have added up, so that they need not do so again."""
 
 # What each setting of `remat` keeps of a layer, besides its inputs.
 POLICIES = {

@@ -17,7 +17,7 @@ from jax import lax
 
 from meshwright.ir.extract import prune
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import axes
+from meshwright.ir.ops.dims import dims_of
 from meshwright.ir.ops.resizing import resized
 from meshwright.ir.trace import splice
 
@@ -29,9 +29,9 @@ _SLICED_AFTER = {"dot_general", "conv_general_dilated", "random_bits", "random_s
 
 @dataclasses.dataclass(frozen=True)
 class Spans:
-    """Consecutive parts of an axis. `bounds` runs from 0 to its size."""
+    """Consecutive parts of a dim. `bounds` runs from 0 to its size."""
 
-    axis: int
+    dim: int
     bounds: tuple[int, ...]
 
     @property
@@ -39,7 +39,7 @@ class Spans:
         return list(itertools.pairwise(self.bounds))
 
     def shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
-        before, after = shape[: self.axis], shape[self.axis + 1 :]
+        before, after = shape[: self.dim], shape[self.dim + 1 :]
         return [(*before, stop - start, *after) for start, stop in self.pairs]
 
 
@@ -79,14 +79,14 @@ class _Slicer:
 
     def whole(self, value: Value) -> Value:
         if value not in self._whole and (spans := self._split.get(value)):
-            join = functools.partial(jnp.concatenate, axis=spans.axis)
+            join = functools.partial(jnp.concatenate, axis=spans.dim)
             self._whole[value] = self._emit(lambda *x: join(x), self._parts[value, spans], value)
         return self._whole.get(value, value)
 
     def parts(self, value: Value, spans: Spans) -> list[Value]:
         if (value, spans) not in self._parts:
             self._parts[value, spans] = self._made_in_parts(value, spans) or [
-                self._slice(self.whole(value), spans.axis, *pair, like)
+                self._slice(self.whole(value), spans.dim, *pair, like)
                 for pair, like in zip(spans.pairs, _blank_parts(value, spans), strict=True)
             ]
         return self._parts[value, spans]
@@ -100,24 +100,24 @@ class _Slicer:
         added = splice(lambda *args: [fn(*args)], inputs)
         self.ops += added.ops
         (result,) = added.outputs
-        result.row_axis, result.row_inner = like.row_axis, like.row_inner
+        result.row_dim, result.row_inner = like.row_dim, like.row_inner
         return result
 
-    def _slice(self, value: Value, axis: int, start: int, stop: int, like: Value) -> Value:
+    def _slice(self, value: Value, dim: int, start: int, stop: int, like: Value) -> Value:
         if value.constant:  # A view, so that a memory map is read only where it is needed.
             data = value.data if hasattr(value.data, "sharding") else np.asarray(value.data)
             return dataclasses.replace(
-                like, data=data[(slice(None),) * axis + (slice(start, stop),)]
+                like, data=data[(slice(None),) * dim + (slice(start, stop),)]
             )
-        return self._emit(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), [value], like)
+        return self._emit(lambda x: lax.slice_in_dim(x, start, stop, axis=dim), [value], like)
 
     def _made_in_parts(self, value: Value, spans: Spans) -> list[Value] | None:
         """Compute only the parts of a value that was computed whole, where its producer can."""
         op = self._producers.get(value)
-        if op is None or value in self._split or len(op.outputs) > 1 or not (rule := axes(op)):
+        if op is None or value in self._split or len(op.outputs) > 1 or not (rule := dims_of(op)):
             return None
-        label = rule.outputs[0][spans.axis]
-        if label is None or (op.name in _SLICED_AFTER and not _on_keys(op, spans.axis)):
+        label = rule.outputs[0][spans.dim]
+        if label is None or (op.name in _SLICED_AFTER and not _on_keys(op, spans.dim)):
             return None
         parts = _blank_parts(value, spans)
         return parts if self._each_part(op, label, spans.bounds, [parts]) else None
@@ -125,8 +125,8 @@ class _Slicer:
     def _each_part(
         self, op: Op, label: int, bounds: tuple[int, ...], outputs: Sequence[Sequence[Value]]
     ) -> bool:
-        """Run `op` once for each part along a label, unless an axis with it has another size."""
-        rule = axes(op)
+        """Run `op` once for each part along a label, unless a dim with it has another size."""
+        rule = dims_of(op)
         assert rule is not None
         sides = zip((*op.inputs, *op.outputs), (*rule.inputs, *rule.outputs), strict=True)
         if any(v.shape[ls.index(label)] != bounds[-1] for v, ls in sides if label in ls):
@@ -144,8 +144,8 @@ class _Slicer:
 
     def _map(self, op: Op, split: int) -> bool:
         spans = self._split[op.inputs[split]]
-        rule = None if op.bodies else axes(op)
-        label = None if rule is None else rule.inputs[split][spans.axis]
+        rule = None if op.bodies else dims_of(op)
+        label = None if rule is None else rule.inputs[split][spans.dim]
         if rule is None or label is None:
             return False
         if all(label in labels for labels in rule.outputs):
@@ -170,7 +170,7 @@ class _Slicer:
             return False
         consts, carried = op.params["consts"], op.params["carry"]
         stacked = op.inputs[consts + carried :]
-        spans = next((s for v in stacked if (s := self._split.get(v)) and s.axis == 0), None)
+        spans = next((s for v in stacked if (s := self._split.get(v)) and s.dim == 0), None)
         if spans is None:
             return False
         fixed = [self.whole(value) for value in op.inputs[: consts + carried]]
@@ -194,6 +194,6 @@ def _blank_parts(value: Value, spans: Spans) -> list[Value]:
     return [dataclasses.replace(value, shape=s, data=None) for s in spans.shapes(value.shape)]
 
 
-def _on_keys(op: Op, axis: int) -> bool:
-    """Whether a random operation has a key of its own for each position along `axis`."""
-    return op.name.startswith("random") and axis < op.inputs[0].ndim
+def _on_keys(op: Op, dim: int) -> bool:
+    """Whether a random operation has a key of its own for each position along `dim`."""
+    return op.name.startswith("random") and dim < op.inputs[0].ndim

@@ -1,4 +1,4 @@
-"""Variables that stack many layers on one axis, for a `scan` to run through."""
+"""Variables that stack many layers on one dim, for a `scan` to run through."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import Backbone, common_prefix, is_under
 from meshwright.ir.loss import LossGraph
-from meshwright.ir.ops.dims import axes
+from meshwright.ir.ops.dims import dims_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,15 +15,15 @@ class Stack:
 
     op: Op
     name: str
-    axes: Mapping[str, int]
-    """The stacked axis of each of those variables."""
+    dims: Mapping[str, int]
+    """The stacked dim of each of those variables."""
 
     @property
     def length(self) -> int:
         return int(self.op.params["length"])
 
     def bound(self, steps: int) -> int:
-        """The place along the stacked axis that the scan has reached after some steps."""
+        """The place along the stacked dim that the scan has reached after some steps."""
         return self.length - steps if self.op.params["reverse"] else steps
 
 
@@ -37,7 +37,7 @@ def find_stacks(loss: LossGraph, backbone: Backbone | None = None) -> list[Stack
             continue
         sliced = op.inputs[op.params["consts"] + op.params["carry"] :]
         found = _sources(sliced, backbone.floating)
-        stacked = {paths[value]: axis for value, axis in found.items() if value in paths}
+        stacked = {paths[value]: dim for value, dim in found.items() if value in paths}
         if parameters := [path for path in stacked if path in loss.parameters]:
             name = "/".join(common_prefix(parameters))
             others = (p for p in loss.parameters if is_under(p, name) and p not in stacked)
@@ -46,19 +46,19 @@ def find_stacks(loss: LossGraph, backbone: Backbone | None = None) -> list[Stack
 
 
 def _sources(sliced: tuple[Value, ...], floating: Mapping[Value, Op]) -> dict[Value, int]:
-    """Follow the first axis of each value back through casts, transposes and the like."""
+    """Follow the first dim of each value back through casts, transposes and the like."""
     found = dict.fromkeys(sliced, 0)
     pending = list(sliced)
     while pending:
         value = pending.pop()
         op = floating.get(value)
-        if op is None or (rule := axes(op)) is None:
+        if op is None or (rule := dims_of(op)) is None:
             continue
         label = rule.outputs[op.outputs.index(value)][found[value]]
         for source, labels in zip(op.inputs, rule.inputs, strict=True):
             if label is not None and label in labels and source not in found:
-                axis = labels.index(label)
-                if source.shape[axis] == value.shape[found[value]]:
-                    found[source] = axis
+                dim = labels.index(label)
+                if source.shape[dim] == value.shape[found[value]]:
+                    found[source] = dim
                     pending.append(source)
     return found

@@ -14,7 +14,7 @@ from meshwright.lowering.ops import Lowering, can_be_manual
 from meshwright.parallel.data.partial_sums import Group, deal, groups
 from meshwright.parallel.data.row_slices import RowSlice
 from meshwright.parallel.data.split import Split, split, unsplit
-from meshwright.parallel.tensor.layouts import find_features, tensor_axis
+from meshwright.parallel.tensor.layouts import find_features, tensor_dim
 from meshwright.parallel.tensor.partition import partition
 from meshwright.parallel.tensor.propagation import Propagation
 from meshwright.plans.plan import Plan
@@ -41,12 +41,12 @@ class MicrobatchProgram:
     def lowering(self, mesh: Mesh, group: Group, replica: Any) -> Lowering:
         return Lowering(mesh, RowSlice(group, self.rows(group), replica), self.replicas > 1)
 
-    def deal(self, array: Any, axis: int, mesh: Mesh) -> Sequence[Any]:
+    def deal(self, array: Any, dim: int, mesh: Mesh) -> Sequence[Any]:
         """For each group, its micro-batches of one of the batch's arrays, stacked."""
         first, *others = self.groups
         if others or first.padded != first.rows:  # Rows change hands, so every device reads all.
             array = lax.with_sharding_constraint(array, NamedSharding(mesh, P()))
-        return deal(array, axis, self.groups)
+        return deal(array, dim, self.groups)
 
 
 def divide(
@@ -58,13 +58,13 @@ def divide(
     """
     microbatching = _divide_rows(analysis, plan, microbatches)
     specs = plan.layouts if specs is None else specs
-    axes = {path: tensor_axis(specs[path]) for path in analysis.whole.paths if path in specs}
-    if plan.tensor == 1 or all(axis is None for axis in axes.values()):
+    dims = {path: tensor_dim(specs[path]) for path in analysis.whole.paths if path in specs}
+    if plan.tensor == 1 or all(dim is None for dim in dims.values()):
         return microbatching
 
     def laid_out(body: Graph) -> Graph:
         inputs = zip(analysis.whole.paths, body.inputs, strict=False)
-        given = {value: axis for path, value in inputs if (axis := axes.get(path)) is not None}
+        given = {value: dim for path, value in inputs if (dim := dims.get(path)) is not None}
         features = find_features(analysis.whole, body)
         found = Propagation(features, given, plan.tensor, plan.sequence_parallel)
         return partition(found, by_hand=microbatching.replicas == plan.data)

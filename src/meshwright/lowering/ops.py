@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
-from meshwright.ir.ops.dims import axes
+from meshwright.ir.ops.dims import dims_of
 from meshwright.ir.trace import bind
 from meshwright.parallel.data.partial_sums import lengthened, wide
 from meshwright.parallel.data.reduction import rows_spec
@@ -62,12 +62,12 @@ class Lowering:
         results = self._apply(op, args)
         out = op.outputs[0] if op.name in _MEETS_WEIGHTS else None
         if out is not None and self.window.is_contiguous(out):
-            return [split_rows(results[0], out.row_axis, self.mesh)]
+            return [split_rows(results[0], out.row_dim, self.mesh)]
         return results
 
     def _apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        if _has_leading_axes(op) and self.mesh.devices.flat[0].platform == "cpu":
-            return [_flat_product(op, *args)]
+        if _has_leading_dims(op) and self.mesh.devices.flat[0].platform == "cpu":
+            return [_flat_matmul(op, *args)]
         if op.name == "conv_general_dilated" and self._may_be_partly_replicated(op):
             return [_manual_convolution(op, self.mesh, *args)]
         if op.name == "cumsum":
@@ -92,18 +92,18 @@ class Lowering:
 _INDEXING = ("gather", "scatter", "sort", "top_k")
 
 
-def split_rows(array: Any, axis: int | None, mesh: Mesh) -> Any:
-    """Ask for rows to be split over the data axis, leaving the other axes to XLA."""
-    if axis is None or mesh.shape[DATA] == 1:
+def split_rows(array: Any, dim: int | None, mesh: Mesh) -> Any:
+    """Ask for rows to be split over the data axis, leaving the other dims to XLA."""
+    if dim is None or mesh.shape[DATA] == 1:
         return array
-    spec = P(*(DATA if i == axis else P.UNCONSTRAINED for i in range(array.ndim)))
+    spec = P(*(DATA if i == dim else P.UNCONSTRAINED for i in range(array.ndim)))
     return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
 def can_be_manual(graph: Graph) -> bool:
     """Whether a graph holds nothing that must see the whole mesh, such as its own `shard_map`."""
     return all(
-        not op.effect and (op.bodies or axes(op)) and op.name != "sharding_constraint"
+        not op.effect and (op.bodies or dims_of(op)) and op.name != "sharding_constraint"
         for op in graph.walk()
     )
 
@@ -141,8 +141,8 @@ def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array
     return lax.slice_in_dim(result, 0, op.outputs[0].shape[made], axis=made)
 
 
-def _has_leading_axes(op: Op) -> bool:
-    """Whether this is a product of `[b, s, ..., d]` by a weight."""
+def _has_leading_dims(op: Op) -> bool:
+    """Whether this is a matmul of `[b, s, ..., d]` by a weight."""
     if op.name != "dot_general":
         return False
     (summed, _), (batch, _) = op.params["dimension_numbers"]
@@ -150,11 +150,11 @@ def _has_leading_axes(op: Op) -> bool:
     return not batch and free > 1 and min(summed, default=0) == free
 
 
-def _flat_product(op: Op, left: Any, right: Any) -> Any:
-    """XLA's CPU backend is much faster at the weight's gradient if the leading axes are one."""
+def _flat_matmul(op: Op, left: Any, right: Any) -> Any:
+    """XLA's CPU backend is much faster at the weight's gradient if the leading dims are one."""
     (summed, right_summed), batch = op.params["dimension_numbers"]
     free = min(summed)
     flat = jnp.reshape(left, (math.prod(left.shape[:free]), *left.shape[free:]))
-    numbers = ((tuple(axis - free + 1 for axis in summed), right_summed), batch)
-    (product,) = bind(op.primitive, {**op.params, "dimension_numbers": numbers}, [flat, right])
-    return product.reshape(*left.shape[:free], *product.shape[1:])
+    numbers = ((tuple(dim - free + 1 for dim in summed), right_summed), batch)
+    (result,) = bind(op.primitive, {**op.params, "dimension_numbers": numbers}, [flat, right])
+    return result.reshape(*left.shape[:free], *result.shape[1:])

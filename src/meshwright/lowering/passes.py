@@ -12,10 +12,10 @@ from meshwright.lowering.residuals import fewest_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
-    """The result of `differentiate`, rearranged so that no weight is among the saved values.
+    """The result of `differentiate`, rearranged so that no weight is among the residuals.
 
     The first `fixed` inputs stay the same for a whole step. Every backward graph takes them again,
-    and recomputes what depends on them alone, and what is cheap to derive from the saved values. Of
+    and recomputes what depends on them alone, and what is cheap to derive from the residuals. Of
     the gradients, the first `early` are the inputs' and the rest are the weights'.
     """
 
@@ -27,14 +27,14 @@ class Passes:
 
     @functools.cached_property
     def forward(self) -> Graph:
-        """From the inputs to `(*outputs, *saved)`."""
-        results = (*self.primal.outputs[: self.outputs], *self._saved)
+        """From the inputs to `(*outputs, *residuals)`."""
+        results = (*self.primal.outputs[: self.outputs], *self._residuals)
         return extract(self.primal, self.primal.inputs, results, effects=True)
 
     @functools.cached_property
     def backward(self) -> Graph:
-        """From `(*fixed, *saved, *cotangents)` to all the gradients."""
-        given = [*self.primal.inputs[: self.fixed], *self._saved, *self._cotangents]
+        """From `(*fixed, *residuals, *cotangents)` to all the gradients."""
+        given = [*self.primal.inputs[: self.fixed], *self._residuals, *self._cotangents]
         return extract(self._joined, given, self._joined.outputs)
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Passes:
         return Graph(inputs, ops, rename(self.pullback.outputs, names))
 
     @functools.cached_property
-    def _saved(self) -> list[Value]:
+    def _residuals(self) -> list[Value]:
         varying = self.primal.inputs[self.fixed :]
         offered = [*varying, *_computed(self.primal, varying)]
         read = extract(self._joined, [*self._joined.inputs, *offered], self._joined.outputs).read()

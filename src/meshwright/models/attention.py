@@ -1,4 +1,4 @@
-"""Causal attention, by cuDNN's fused kernel where that applies and by plain products elsewhere."""
+"""Causal attention, by cuDNN's fused kernel where that applies and by plain matmuls elsewhere."""
 
 import math
 

@@ -41,12 +41,12 @@ class StateSharding:
         return math.prod(shard_shape(spec, shape, self.axes)) * int(dtype.itemsize)
 
 
-def sharding(
+def state_sharding(
     task: TracedTask, plan: Plan, stacked: Mapping[str, int] | None = None
 ) -> StateSharding:
-    """Work out and check the layouts. `stacked` gives the axis along which a variable is scanned.
+    """Work out and check the layouts. `stacked` gives the dim along which a variable is scanned.
 
-    `shard` leaves that axis whole, so that a step of the scan gathers only its own layer.
+    `shard` leaves that dim whole, so that a step of the scan gathers only its own layer.
     """
     axes, stacked = {DATA: plan.data, TENSOR: plan.tensor}, stacked or {}
     shapes = {path: array.shape for path, array in task.abstract_model.shapes.items()}

@@ -17,8 +17,8 @@ from meshwright.ir.stacks import find_stacks
 from meshwright.parallel.pipeline.pieces import Partition, peel_state
 from meshwright.planner.balance import balance
 
-# Work is counted in FLOPs of forward products. Other operations wait for memory, so each of theirs
-# weighs more, and each weight costs its update even if, like an embedding, it needs no product.
+# Work is counted in FLOPs of forward matmuls. Other operations wait for memory, so each of theirs
+# weighs more, and each weight costs its update even if, like an embedding, it needs no matmul.
 _OTHER_FLOP, _WEIGHT = 8, 30
 # The work that a stage could do while one byte crosses a cut.
 _CROSSING_BYTE = 20
@@ -75,7 +75,7 @@ def chain_of(loss: LossGraph) -> Chain:
         work = _work(op) + _WEIGHT * sum(loss.variables[path].size for path in paths)
         stack = stacks.get(op)
         shared = [path for path, (first, last) in together.items() if first <= index <= last]
-        layers = stack.length if stack and all(path in stack.axes for path in shared) else 1
+        layers = stack.length if stack and all(path in stack.dims for path in shared) else 1
         if stack and stack.name in scanned:
             # Another call runs beside the first, layer by layer, unless it needs its result.
             first_call, span = scanned[stack.name]
@@ -136,5 +136,5 @@ def choose_cuts(chain: Chain, pieces: int) -> list[int]:
 
 
 def _work(op: Op) -> float:
-    products = matmul_flops(op)
-    return products + _OTHER_FLOP * (flops(op) - products)
+    matmuls = matmul_flops(op)
+    return matmuls + _OTHER_FLOP * (flops(op) - matmuls)

@@ -8,7 +8,7 @@ from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.ir.stacks import find_stacks
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Staging, staging
-from meshwright.parallel.state import StateSharding, sharding
+from meshwright.parallel.state import StateSharding, state_sharding
 from meshwright.plans.plan import Plan
 from meshwright.plans.printing import Holding
 from meshwright.sharding.layouts import describe
@@ -31,7 +31,7 @@ def example_analysis(task: TracedTask) -> BatchAnalysis:
 def plan_sharding(task: TracedTask, plan: Plan) -> StateSharding:
     """The layouts under a plan. Raises `Error` if one does not fit."""
     stacks = find_stacks(task.loss_graph(task.example, True))
-    return sharding(task, plan, {path: axis for s in stacks for path, axis in s.axes.items()})
+    return state_sharding(task, plan, {path: dim for s in stacks for path, dim in s.dims.items()})
 
 
 def review(task: TracedTask, plan: Plan) -> Plan:
@@ -65,7 +65,7 @@ def _holdings(task: TracedTask, layouts: StateSharding, placed: Staging) -> tupl
     for path, held in placed.variables.items():
         spec, dtype = layouts.variables[path], task.abstract_model.shapes[path].dtype
         for part, shape in zip(held.parts, held.shapes, strict=True):
-            layers = f"[{part.start}:{part.start + shape[held.spans.axis]}]" if held.spans else ""
+            layers = f"[{part.start}:{part.start + shape[held.spans.dim]}]" if held.spans else ""
             sizes = layouts.nbytes(spec, shape, dtype), slot_bytes[part]
             stages = tuple(placed.readers(part))
             holdings.append(

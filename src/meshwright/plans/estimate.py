@@ -12,7 +12,7 @@ MEMORY_KINDS = {
     "working": "the temporary values of one layer",
 }
 TIME_CAUSES = {
-    "products": "matrix products and convolutions",
+    "products": "matmuls and convolutions",
     "other operations": "the rest of both passes, which waits for memory",
     "recomputation": "forward work that is done again",
     "tensor traffic": "collectives on the tensor axis",
@@ -43,7 +43,7 @@ class Estimate:
     Attributes:
         step_seconds: The time of the step.
         peak_bytes: The most that any one device holds.
-        mfu: The model's products, without recomputation, as a share of the devices' peak rate.
+        mfu: The model's matmuls, without recomputation, as a share of the devices' peak rate.
         bubble: The share of the stages' time in which the schedule leaves them idle.
         memory: For each stage, the bytes on one device by each of `MEMORY_KINDS`.
         time: The seconds of the average device by each of `TIME_CAUSES`. They add up to the step.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Holding:
-    """One variable under a plan, with the bytes of it and of its slots on one device."""
+    """One variable under a plan, with its bytes and its optimizer state's on one device."""
 
     path: str
     shape: tuple[int, ...]
@@ -102,20 +102,20 @@ def time_table(estimate: Estimate) -> Table:
 
 
 def variables_table(plan: "Plan") -> Table:
-    """Each variable's layout and stage, with the bytes of it and its slots on one device."""
+    """Each variable's layout and stage, with its bytes and its optimizer state's on a device."""
     holdings, stages = plan._holdings, plan.stages
     groups: dict[tuple[Any, ...], list[Holding]] = {}
     for item in holdings:
         alike = re.sub(r"\d+", "*", item.path) if len(holdings) > _LISTED_SINGLY else item.path
         groups.setdefault((alike, item.shape, item.dtype, item.layout), []).append(item)
-    rows = [["variable", "shape", "type", "layout", "stage", "on a device", "its slots"]]
+    rows = [["variable", "shape", "type", "layout", "stage", "on a device", "optimizer state"]]
     for (alike, *_), members in groups.items():
         first = members[0]
         name = first.path if len(members) == 1 else f"{alike} (x{len(members)})"
         where = _ranges(sorted({stage for item in members for stage in item.stages}))
         sizes = [human_bytes(first.nbytes), human_bytes(first.slot_bytes)]
         rows.append([name, str(first.shape), first.dtype, first.layout, where, *sizes])
-    # Where several stages read a variable, only the first has its slots.
+    # Where several stages read a variable, only the first has its optimizer state.
     weights, slots = [0] * stages, [0] * stages
     for item in holdings:
         slots[item.stages[0]] += item.slot_bytes

@@ -21,11 +21,11 @@ class Placed:
 
 @dataclasses.dataclass(frozen=True)
 class Portion:
-    """One of the "variables" or "slots", or the piece of it that begins at `start` along `axis`."""
+    """One of the "variables" or "slots", or the piece of it that begins at `start` along `dim`."""
 
     kind: str
     path: str
-    axis: int = 0
+    dim: int = 0
     start: int = 0
 
 
@@ -41,7 +41,7 @@ class Program(Protocol):
 
 
 class Engine(Protocol):
-    """Holds a model's variables and its optimizer's slots on the devices, and runs programs."""
+    """Holds a model's variables and its optimizer state on the devices, and runs programs."""
 
     @property
     def variables(self) -> Mapping[str, jax.Array]:

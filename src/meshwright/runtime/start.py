@@ -27,7 +27,7 @@ from meshwright.variables.sources import constant_digests
 
 
 def start(task: TracedTask, plan: Plan) -> Engine:
-    """Check the plan, then make the model's variables and the optimizer's slots."""
+    """Check the plan, then make the model's variables and the optimizer state."""
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
         require_same(

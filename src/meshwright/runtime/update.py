@@ -18,7 +18,7 @@ _MISSING = re.compile(r"missing \d+ required (keyword-only|positional) arg|_fn m
 
 
 def initial_slots(task: TracedTask, weights: Sequence[Any]) -> list[Any]:
-    """The optimizer's first state. Each slot is a strongly typed array of its own."""
+    """The optimizer's first state. Each leaf is a strongly typed array of its own."""
     leaves = jax.tree.leaves(task.task.optimizer.init(task.tree(weights)))
     return [jnp.array(leaf, slot.dtype) for leaf, slot in zip(leaves, task.slots, strict=True)]
 
@@ -30,7 +30,7 @@ def update(
     gradients: Sequence[Any],
     loss: Any,
 ) -> tuple[list[Any], list[Any]]:
-    """The new weights and slots."""
+    """The new weights and optimizer state."""
     tree = task.tree(weights)
     typed = [g.astype(w.dtype) for g, w in zip(gradients, weights, strict=True)]
     state = jax.tree.unflatten(jax.tree.structure(task.optimizer_state), slots)

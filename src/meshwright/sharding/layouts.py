@@ -97,19 +97,19 @@ def check_fit(spec: P, shape: Shape, axes: AxisSizes, path: str, rule: str | Non
             raise Error(f"{unfit}: the mesh has no axis '{name}'.\nUse {listing(list(axes))}.")
         if names.count(name) > 1:
             raise Error(f"{unfit}: it uses the mesh axis '{name}' twice.\nUse each axis once.")
-    for axis, (size, entry) in enumerate(zip(shape, split, strict=True)):
+    for dim, (size, entry) in enumerate(zip(shape, split, strict=True)):
         count = math.prod(axes[name] for name in entry)
         if size % count:
             others = [f"axis {i} (size {n})" for i, n in enumerate(shape) if n % count == 0]
             fix = f"Split {others[0]}, or leave" if others else "Leave"
             raise Error(
-                f"{unfit}: axis {axis} has size {size}, which {count} devices do not divide.\n"
+                f"{unfit}: axis {dim} has size {size}, which {count} devices do not divide.\n"
                 f"{fix} this variable to the planner."
             )
 
 
 def axes_of(spec: P, rank: int) -> list[tuple[str, ...]]:
-    """For each axis of an array, the mesh axes that split it."""
+    """For each dim of an array, the mesh axes that split it."""
     entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec]
     return entries + [()] * (rank - len(entries))
 
@@ -141,24 +141,24 @@ def shard_shape(spec: P, shape: Shape, axes: AxisSizes) -> Shape:
 
 
 def divides(spec: P, shape: Shape, axes: AxisSizes) -> bool:
-    """Whether `spec` splits every axis into equal parts."""
+    """Whether `spec` splits every dim into equal parts."""
     split = axes_of(spec, len(shape))
     return all(n % math.prod(axes[a] for a in e) == 0 for n, e in zip(shape, split, strict=True))
 
 
 def with_axis(spec: P, shape: Shape, axes: AxisSizes, name: str, keep: int | None = None) -> P:
-    """`spec`, also split over the mesh axis `name` if it is unused and an axis divides.
+    """`spec`, also split over the mesh axis `name` if it is unused and a dim divides.
 
-    The earliest whole axis is taken, since its parts are contiguous, but never the axis `keep`.
+    The earliest whole dim is taken, since its parts are contiguous, but never the dim `keep`.
     """
     if uses(spec, name) or axes[name] == 1:
         return spec
     split = axes_of(spec, len(shape))
     fits = [i for i, n in enumerate(shard_shape(spec, shape, axes)) if n and n % axes[name] == 0]
-    fits = [axis for axis in fits if axis != keep]
+    fits = [dim for dim in fits if dim != keep]
     if not fits:
         return spec
-    split[min(fits, key=lambda axis: bool(split[axis]))] += (name,)
+    split[min(fits, key=lambda dim: bool(split[dim]))] += (name,)
     return spec_of(split)
 
 

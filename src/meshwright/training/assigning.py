@@ -42,7 +42,7 @@ class ReadOnly(Mapping[str, jax.Array]):
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "A trainer's variables and slots are read-only. To replace a variable, call "
+            "A trainer's variables and optimizer state are read-only. To replace a variable, call "
             "trainer.assign({path: array})."
         )
 
@@ -73,8 +73,8 @@ def assign(job: Job, arrays: Mapping[str, Any]) -> None:
     for portion, old in job.engine.portions().items():
         if portion.kind == "variables" and (new := checked.get(portion.path)) is not None:
             if new.shape != old.shape:  # A stage holds only some layers of a stack.
-                layers = slice(portion.start, portion.start + old.shape[portion.axis])
-                new = new[(slice(None),) * portion.axis + (layers,)]
+                layers = slice(portion.start, portion.start + old.shape[portion.dim])
+                new = new[(slice(None),) * portion.dim + (layers,)]
             job.engine.replace(portion, place(new, old.sharding))
     job.with_start(digests)
 

@@ -22,7 +22,7 @@ from meshwright.training.result import Result
 
 Read = tuple[BatchShape, list[Any]]
 
-# Cached because the job knows a compiled program by its study.
+# Cached because the job knows a compiled program by its `BatchAnalysis`.
 _pooling = functools.lru_cache(maxsize=16)(pooling)
 
 
@@ -133,7 +133,7 @@ def _pool(kind: str | int, shares: Sequence[np.ndarray]) -> Any:
 
 
 def _apart(share: np.ndarray, kind: str | int) -> list[int]:
-    return [size for axis, size in enumerate(share.shape) if axis != kind]
+    return [size for dim, size in enumerate(share.shape) if dim != kind]
 
 
 def _joined(job: Job, batches: Sequence[Read]) -> Result:
@@ -154,11 +154,11 @@ def _averaged(job: Job, batches: Sequence[Read]) -> Result:
     weights = [result.rows for result in results]
     analysis = job.task.analysis(batches[0][0].with_rows(max(weights[0], 2)), False)
     pairs = zip(analysis.whole.aux, (analysis.other or analysis.whole).aux, strict=True)
-    axes = [[i for i, n in enumerate(a.shape) if n != b.shape[i]] for a, b in pairs]
+    dims = [[i for i, n in enumerate(a.shape) if n != b.shape[i]] for a, b in pairs]
     numbers = ([x for x in jax.tree.leaves(r.aux) if isinstance(x, jax.Array)] for r in results)
     aux = [
         jnp.concatenate(each, found[0]) if found else jnp.asarray(np.average(each, 0, weights))
-        for found, *each in zip(axes, *numbers, strict=True)
+        for found, *each in zip(dims, *numbers, strict=True)
     ]
     loss = np.average([float(result.loss) for result in results], weights=weights)
     return Result(jnp.asarray(loss), analysis.whole.aux_tree(aux), None, sum(weights))

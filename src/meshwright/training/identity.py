@@ -35,7 +35,7 @@ class Run:
             exported, and those of a trainer that restored it on purpose.
         resumed: The checkpoints, as `id:step`, from which it has gone on.
         data: The facts of each data set that `fit` has read, the latest last.
-        hyperparameters: By slot, the values that the code gave to `optax.inject_hyperparams`.
+        hyperparameters: By path, the values that the code gave to `optax.inject_hyperparams`.
     """
 
     id: str
@@ -57,7 +57,7 @@ class Run:
 
 
 def is_hyperparameter(slot: Slot) -> bool:
-    """Whether `optax.inject_hyperparams` has made this slot of a setting in the code."""
+    """Whether `optax.inject_hyperparams` has made this array of a setting in the code."""
     return "/hyperparams/" in f"/{slot.path}" and not slot.shape
 
 

@@ -45,7 +45,7 @@ class Job:
             for slot in task.slots
             if is_hyperparameter(slot)
         }
-        """By slot, the values that the code gave to `optax.inject_hyperparams`."""
+        """By path, the values that the code gave to `optax.inject_hyperparams`."""
         name = from_first(secrets.token_hex(8))
         self.run = Run(name, self.start, hyperparameters=self.hyperparameters)
         self.position = Position()

@@ -165,7 +165,7 @@ def _evaluate(closed: Any, dtype: np.dtype[Any], *args: Any) -> list[Any]:
 
 
 def _is_matmul(eqn: Any) -> bool:
-    """Whether it is a convolution or a product of matrices, and asks for no precision."""
+    """Whether it is a convolution or a matmul, and asks for no precision."""
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
         return False
     left, right = avals = [atom.aval for atom in eqn.invars]
@@ -174,7 +174,7 @@ def _is_matmul(eqn: Any) -> bool:
     if eqn.primitive.name == "conv_general_dilated":
         return True
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-    terms = math.prod(left.shape[axis] for axis in summed)
+    terms = math.prod(left.shape[dim] for dim in summed)
     return terms > 1 and min(left.ndim, right.ndim) > len(summed) + len(batch)
 
 

@@ -64,7 +64,7 @@ class Trainer:
         return ReadOnly(self._job.engine.slots)
 
     def assign(self, arrays: Mapping[str, ArrayLike]) -> None:
-        """Replace variables by path. Each keeps its shape, type and layout, and its slots."""
+        """Replace variables by path. Each keeps its shape, type, layout and optimizer state."""
         assign(self._job, arrays)
 
     def model(self) -> Any:

@@ -18,7 +18,7 @@ from meshwright.frontends.layers import layers_of
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.interpreter import Interpreter, large_constants
-from meshwright.ir.ops.dims import axes
+from meshwright.ir.ops.dims import dims_of
 from meshwright.ir.trace import trace
 from meshwright.sharding.layouts import axes_of, divides, spec_of, with_axis
 from meshwright.sharding.placement import place
@@ -190,7 +190,7 @@ def _trace_back(graph: Graph, layouts: Sequence[NamedSharding]) -> dict[Value, P
     """Follow the outputs' layouts back through casts, transposes and the like."""
     specs = {value: layout.spec for value, layout in zip(graph.outputs, layouts, strict=True)}
     for op in reversed(graph.ops):
-        if op.outputs and op.outputs[0] in specs and (rule := axes(op)):
+        if op.outputs and op.outputs[0] in specs and (rule := dims_of(op)):
             out = op.outputs[0]
             split = dict(zip(rule.outputs[0], axes_of(specs[out], out.ndim), strict=True))
             for value, labels in zip(op.inputs, rule.inputs, strict=True):

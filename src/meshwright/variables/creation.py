@@ -61,9 +61,9 @@ def create(
 
 
 def init_optimizer(optimizer: Any, params: Any) -> Any:
-    """`optimizer.init(params)`, with each slot born in the layout of its variable.
+    """`optimizer.init(params)`, with each array born in the layout of its variable.
 
-    Counters, rates and slots of another shape are replicated on the variables' mesh.
+    Counters, rates and arrays of another shape are replicated on the variables' mesh.
     """
     if not callable(getattr(optimizer, "init", None)):
         raise TypeError(

@@ -25,13 +25,13 @@ def metric(cls: Any) -> dict[str, Any]:
 
 
 def optimizer(cls: Any) -> dict[str, Any]:
-    """The members of an optimizer's subclass. It makes its slots when it is built."""
+    """The members of an optimizer's subclass. It makes its state when it is built."""
 
     def add_variable_from_reference(
         self: Any, reference_variable: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self.mesh is not None:
-            # Keras gives a slot the layout that its variable is known to have.
+            # Keras gives optimizer state the layout that its variable is known to have.
             value, path = reference_variable.value, reference_variable.path
             move(reference_variable, layout_on(self.mesh, value, path))
         return cls.add_variable_from_reference(self, reference_variable, *args, **kwargs)

@@ -25,8 +25,8 @@ class Slot:
 def find_slots(state: Any, owners: Any, shapes: Mapping[str, Shape]) -> list[Slot]:
     """Describe the leaves of `state`. `owners` is the optimizer's tree with paths for leaves.
 
-    Optax builds state by mapping over the variables' tree, so a slot's key path contains its
-    variable's. Where several do, one with the slot's shape wins, then the longest.
+    Optax builds state by mapping over the variables' tree, so a leaf's key path contains its
+    variable's. Where several do, one with the leaf's shape wins, then the longest.
     """
     by_keys = {tuple(keys): path for keys, path in jax.tree.leaves_with_path(owners)}
     slots = []
@@ -41,7 +41,7 @@ def find_slots(state: Any, owners: Any, shapes: Mapping[str, Shape]) -> list[Slo
 
 
 def slot_spec(slot: Slot, shapes: Mapping[str, Shape], specs: Mapping[str, P]) -> P:
-    """The variable's layout for a slot of its shape, or for a history of such. Others are whole."""
+    """The variable's layout for state of its shape, or for a history of such. Others are whole."""
     if slot.owner is None:
         return P()
     shape = shapes[slot.owner]

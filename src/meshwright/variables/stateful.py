@@ -21,7 +21,7 @@ _KINDS = (
 def with_mesh(cls: type) -> Any:
     """A subclass of an NNX or Keras metric or optimizer that takes `mesh=`.
 
-    Its state is replicated on that mesh, except that an optimizer's slots are laid out like their
+    Its state is replicated on that mesh, except that an optimizer's arrays are laid out like their
     variables. Without a mesh it behaves as `cls` does.
 
     >>> from flax import nnx

@@ -1,7 +1,7 @@
-"""The table of primitives: how each relates the axes of its inputs and outputs.
+"""The table of primitives: how each relates the dims of its inputs and outputs.
 
-A rule labels axes as `einsum` does. The operation treats the positions along a label that reaches
-an output independently, and reduces over a label that reaches none. `None` marks an axis along
+A rule labels dims as `einsum` does. The operation treats the positions along a label that reaches
+an output independently, and reduces over a label that reaches none. `None` marks a dim along
 which it mixes positions, or which it only broadcasts from size 1.
 """
 
@@ -16,14 +16,14 @@ Labels = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Axes:
+class Dims:
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
     reduce: str | None = None
     """How labels that reach no output are combined: "sum", "max", "min", or some other way."""
 
 
-def axes(op: Op) -> Axes | None:
+def dims_of(op: Op) -> Dims | None:
     """The labels of an operation without bodies, or `None` if its primitive has no rule."""
     rule = _RULES.get(op.name)
     return None if rule is None else rule(op)
@@ -51,72 +51,72 @@ _REDUCTIONS = {
 }
 
 
-def _except(op: Op, mixed: Collection[int]) -> Axes:
-    """Inputs and outputs share their leading axes, but for the mixed ones."""
+def _except(op: Op, mixed: Collection[int]) -> Dims:
+    """Inputs and outputs share their leading dims, but for the mixed ones."""
 
     def labels(value: Value) -> Labels:
         return tuple(None if i in mixed else i for i in range(value.ndim))
 
-    return Axes(tuple(map(labels, op.inputs)), tuple(map(labels, op.outputs)))
+    return Dims(tuple(map(labels, op.inputs)), tuple(map(labels, op.outputs)))
 
 
 def _where(flags: Iterable[Any]) -> set[int]:
-    return {axis for axis, flag in enumerate(flags) if flag}
+    return {dim for dim, flag in enumerate(flags) if flag}
 
 
 def _changed(first: Value, second: Value) -> set[int]:
     return _where(a != b for a, b in zip(first.shape, second.shape, strict=True))
 
 
-def _elementwise(op: Op) -> Axes:
+def _elementwise(op: Op) -> Dims:
     shape = op.outputs[0].shape
     inputs = (tuple(i if n == shape[i] else None for i, n in enumerate(v.shape)) for v in op.inputs)
-    return Axes(tuple(inputs), (tuple(range(len(shape))),) * len(op.outputs))
+    return Dims(tuple(inputs), (tuple(range(len(shape))),) * len(op.outputs))
 
 
-def _pairwise(op: Op) -> Axes:
+def _pairwise(op: Op) -> Dims:
     ends = [sum(value.ndim for value in op.inputs[: i + 1]) for i in range(len(op.inputs))]
     labels = tuple(tuple(range(e - v.ndim, e)) for v, e in zip(op.inputs, ends, strict=True))
-    return Axes(labels, labels)
+    return Dims(labels, labels)
 
 
-def _leading(op: Op) -> Axes:
-    """An axis may appear or vanish at the end, as when keys become their bits."""
+def _leading(op: Op) -> Dims:
+    """A dim may appear or vanish at the end, as when keys become their bits."""
     ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
     return _except(op, range(min(ranks), max(ranks)))
 
 
-def _matrices(op: Op) -> Axes:
+def _matrices(op: Op) -> Dims:
     ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
     return _except(op, range(op.inputs[0].ndim - 2, max(ranks)))
 
 
-def _reduce(op: Op) -> Axes:
+def _reduce(op: Op) -> Dims:
     reduced = op.params["axes"] if "axes" in op.params else op.params["dimensions"]
     kept = tuple(i for i in range(op.inputs[0].ndim) if i not in reduced)
-    return Axes(_except(op, ()).inputs, (kept,) * len(op.outputs), _REDUCTIONS[op.name])
+    return Dims(_except(op, ()).inputs, (kept,) * len(op.outputs), _REDUCTIONS[op.name])
 
 
-def _broadcast(op: Op) -> Axes:
+def _broadcast(op: Op) -> Dims:
     shape = op.outputs[0].shape
     pairs = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
-    return Axes((tuple(i if n == shape[i] else None for i, n in pairs),), _except(op, ()).outputs)
+    return Dims((tuple(i if n == shape[i] else None for i, n in pairs),), _except(op, ()).outputs)
 
 
-def _squeeze(op: Op) -> Axes:
+def _squeeze(op: Op) -> Dims:
     (labels,) = _except(op, op.params["dimensions"]).inputs
-    return Axes((labels,), (tuple(label for label in labels if label is not None),))
+    return Dims((labels,), (tuple(label for label in labels if label is not None),))
 
 
-def _stack(op: Op) -> Axes:
+def _stack(op: Op) -> Dims:
     flat = tuple(range(min(op.inputs[0].ndim, op.outputs[0].ndim)))
     stacked = (*flat[: op.params["axis"]], None, *flat[op.params["axis"] :])
     before, after = (flat, stacked) if op.name == "stack" else (stacked, flat)
-    return Axes((before,) * len(op.inputs), (after,) * len(op.outputs))
+    return Dims((before,) * len(op.inputs), (after,) * len(op.outputs))
 
 
-def _reshape(op: Op) -> Axes:
-    """Two axes share a label if they start at the same place, though their sizes may differ."""
+def _reshape(op: Op) -> Dims:
+    """Two dims share a label if they start at the same place, though their sizes may differ."""
     if op.params["dimensions"] is not None:
         return _except(op, range(max(op.inputs[0].ndim, op.outputs[0].ndim)))
     before, after = (
@@ -125,19 +125,19 @@ def _reshape(op: Op) -> Axes:
     )
     inputs = tuple(i if s is not None and s in after else None for i, s in enumerate(before))
     outputs = tuple(before.index(s) if s is not None and s in before else None for s in after)
-    return Axes((inputs,), (outputs,))
+    return Dims((inputs,), (outputs,))
 
 
-def _dot(op: Op) -> Axes:
+def _dot(op: Op) -> Dims:
     (left_sum, right_sum), (left_batch, right_batch) = op.params["dimension_numbers"]
     left = tuple(range(op.inputs[0].ndim))
     shared = dict(zip((*right_sum, *right_batch), (*left_sum, *left_batch), strict=True))
     right = tuple(shared.get(i, len(left) + i) for i in range(op.inputs[1].ndim))
     free = [label for label in (*left, *right) if label not in shared.values()]
-    return Axes((left, right), ((*left_batch, *free),), "sum")
+    return Dims((left, right), ((*left_batch, *free),), "sum")
 
 
-def _conv(op: Op) -> Axes:
+def _conv(op: Op) -> Dims:
     rows = 0 if op.params["batch_group_count"] == 1 else None
     dense = op.params["feature_group_count"] == 1
     summed, made = (1 if dense else None), (2 if dense and rows == 0 else None)
@@ -147,10 +147,10 @@ def _conv(op: Op) -> Axes:
 
     left, right, out = op.params["dimension_numbers"]
     inputs = (labels(left, rows, summed), labels(right, made, summed))
-    return Axes(inputs, (labels(out, rows, made),), "sum")
+    return Dims(inputs, (labels(out, rows, made),), "sum")
 
 
-def _window(op: Op) -> Axes:
+def _window(op: Op) -> Dims:
     keys = ("window_dimensions", "window_strides", "base_dilation")
     mixed = _where(any(pads) for pads in op.params["padding"])
     return _except(op, mixed.union(*(_where(n != 1 for n in op.params.get(k, ())) for k in keys)))
@@ -160,7 +160,7 @@ def _indexed(
     operand: Value,
     indices: Value,
     windows: Value,
-    window_axes: Sequence[int],
+    window_dims: Sequence[int],
     dropped: Sequence[int],
     indexed: Sequence[int],
     batched: dict[int, int],
@@ -169,27 +169,27 @@ def _indexed(
     index_labels = tuple(range(indices.ndim - 1))
     kept = [i for i in range(operand.ndim) if i not in dropped and i not in batched]
     whole = {
-        axis: indices.ndim + i
-        for i, axis in zip(kept, window_axes, strict=True)
-        if windows.shape[axis] == operand.shape[i] and i not in indexed
+        dim: indices.ndim + i
+        for i, dim in zip(kept, window_dims, strict=True)
+        if windows.shape[dim] == operand.shape[i] and i not in indexed
     }
     others = iter(index_labels)
     window_labels = tuple(
-        whole.get(axis) if axis in window_axes else next(others) for axis in range(windows.ndim)
+        whole.get(dim) if dim in window_dims else next(others) for dim in range(windows.ndim)
     )
-    own = {i: whole.get(axis) for i, axis in zip(kept, window_axes, strict=True)} | batched
+    own = {i: whole.get(dim) for i, dim in zip(kept, window_dims, strict=True)} | batched
     return tuple(own.get(i) for i in range(operand.ndim)), (*index_labels, None), window_labels
 
 
-def _gather(op: Op) -> Axes:
+def _gather(op: Op) -> Dims:
     d = op.params["dimension_numbers"]
     batched = dict(zip(d.operand_batching_dims, d.start_indices_batching_dims, strict=True))
     numbers = (d.offset_dims, d.collapsed_slice_dims, d.start_index_map, batched)
     operand, indices, out = _indexed(op.inputs[0], op.inputs[1], op.outputs[0], *numbers)
-    return Axes((operand, indices), (out,))
+    return Dims((operand, indices), (out,))
 
 
-def _scatter(op: Op) -> Axes:
+def _scatter(op: Op) -> Dims:
     d = op.params["dimension_numbers"]
     batched = dict(zip(d.operand_batching_dims, d.scatter_indices_batching_dims, strict=True))
     numbers = (
@@ -199,10 +199,10 @@ def _scatter(op: Op) -> Axes:
         batched,
     )
     labels = _indexed(op.inputs[0], op.inputs[1], op.inputs[2], *numbers)
-    return Axes(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
+    return Dims(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
 
 
-def _each(names: Iterable[str] | str, rule: Callable[[Op], Axes]) -> dict[str, Any]:
+def _each(names: Iterable[str] | str, rule: Callable[[Op], Dims]) -> dict[str, Any]:
     return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
 
 
@@ -210,7 +210,7 @@ def _last(op: Op, count: int) -> range:
     return range(op.inputs[0].ndim - count, op.inputs[0].ndim)
 
 
-_RULES: dict[str, Callable[[Op], Axes]] = {
+_RULES: dict[str, Callable[[Op], Dims]] = {
     **_each(ELEMENTWISE, _elementwise),
     **_each(_REDUCTIONS, _reduce),
     **_each("optimization_barrier device_put", _pairwise),
@@ -242,5 +242,5 @@ _RULES: dict[str, Callable[[Op], Axes]] = {
     "squeeze": _squeeze,
     "tile": lambda op: _except(op, _where(n != 1 for n in op.params["reps"])),
     "top_k": lambda op: _except(op, [op.params.get("axis", -1) % op.inputs[0].ndim]),
-    "transpose": lambda op: Axes(_except(op, ()).inputs, (tuple(op.params["permutation"]),)),
+    "transpose": lambda op: Dims(_except(op, ()).inputs, (tuple(op.params["permutation"]),)),
 }

@@ -23,7 +23,7 @@ def _shape_for_each_key(old: Op, new: Op) -> tuple[int, ...]:
 
 
 def _in_proportion(*keys: str) -> dict[str, Callable[[Op, Op], Any]]:
-    """Parameters that hold a place along each axis of the first input."""
+    """Parameters that hold a place along each dim of the first input."""
 
     def places(key: str, old: Op, new: Op) -> tuple[int, ...]:
         triples = zip(old.params[key], old.inputs[0].shape, new.inputs[0].shape, strict=True)

@@ -52,9 +52,9 @@ class BatchAnalysis:
         fact = rows.fact(whole.loss)
         if fact.mixed or fact.form in (Form.MAX, Form.MIN):
             return fact.mixed or "the loss is the largest or smallest over the rows"
-        if any(rows.axis(value) is not None for value in whole.graph.reached(self.statistics)):
+        if any(rows.dim(value) is not None for value in whole.graph.reached(self.statistics)):
             return FLOWS_BACK
-        tail = extract(whole.graph, [*whole.graph.inputs, *rows.totals], [whole.loss])
+        tail = extract(whole.graph, [*whole.graph.inputs, *rows.partial_sums], [whole.loss])
         varying = {whole.key, *(whole.variables[path] for path in whole.changed)}
         if not varying.isdisjoint(tail.read()):
             return "the loss reads random numbers or changing state outside its sums over rows"

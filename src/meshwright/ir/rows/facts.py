@@ -26,34 +26,34 @@ class Rows:
         self.count, self._other, self.twins = loss.batch.rows, other.batch.rows, twins
         self._twin_ops = dict(zip(loss.graph.walk(), other.graph.walk(), strict=True))
         self.facts: dict[Value, Fact] = {}
-        self.totals: dict[Value, Form] = {}
+        self.partial_sums: dict[Value, Form] = {}
         """The reductions over rows that micro-batches can accumulate."""
         self.counts: list[Value] = []
         """Those sums that are not learned, so that they can be computed before any micro-batch."""
         self.plain: set[Value] = set()
-        """The totals in which a row's share is the same in a batch of any size."""
+        """The partial sums in which a row's share is the same in a batch of any size."""
 
         varying = {loss.key, *(loss.variables[path] for path in (*loss.trained, *loss.changed))}
         for value in loss.graph.inputs:
-            axis = self.axis(value)
-            self.facts[value] = Fact(axis, None if axis is None else 1, learned=value in varying)
+            dim = self.dim(value)
+            self.facts[value] = Fact(dim, None if dim is None else 1, learned=value in varying)
         for op in loss.graph.ops:
             self._visit(op)
             if self.touches(op):
-                self._collect_totals(op)
+                self._collect_sums(op)
 
-    def axis(self, value: Value) -> int | None:
-        """The first axis of `value` whose size depends on the row count."""
-        return next(iter(self._axes(value)), None)
+    def dim(self, value: Value) -> int | None:
+        """The first dim of `value` whose size depends on the row count."""
+        return next(iter(self._dims(value)), None)
 
     def touches(self, op: Op) -> bool:
         """Whether an operation reads or writes rows."""
-        return any(self._axes(value) for value in (*op.inputs, *op.outputs))
+        return any(self._dims(value) for value in (*op.inputs, *op.outputs))
 
     def fact(self, value: Value) -> Fact:
         if value not in self.facts:
-            found = rules.constant_fact(value, self.axis(value))
-            found = dataclasses.replace(found, counted=found.axis is None and self.sized(value))
+            found = rules.constant_fact(value, self.dim(value))
+            found = dataclasses.replace(found, counted=found.dim is None and self.sized(value))
             self.facts[value] = self._checked(value, found, None)
         return self.facts[value]
 
@@ -85,28 +85,28 @@ class Rows:
         return walk(graph)
 
     def _resized_value(self, value: Value, rows: int) -> Value:
-        if (axis := self.axis(value)) is None:
+        if (dim := self.dim(value)) is None:
             return value
-        size = value.shape[axis] * rows // self.count
-        shape = (*value.shape[:axis], size, *value.shape[axis + 1 :])
+        size = value.shape[dim] * rows // self.count
+        shape = (*value.shape[:dim], size, *value.shape[dim + 1 :])
         data = (
-            np.asarray(value.data).take(range(size), axis, mode="clip") if value.constant else None
+            np.asarray(value.data).take(range(size), dim, mode="clip") if value.constant else None
         )
         inner = self.facts.get(value, Fact()).inner
-        return Value(shape, value.dtype, data, value.weak, axis, inner)
+        return Value(shape, value.dtype, data, value.weak, dim, inner)
 
-    def _axes(self, value: Value) -> list[int]:
+    def _dims(self, value: Value) -> list[int]:
         twin = self.twins.get(value, value)
         return [i for i, (a, b) in enumerate(zip(value.shape, twin.shape, strict=True)) if a != b]
 
     def _checked(self, value: Value, fact: Fact, op: Op | None) -> Fact:
-        """`fact`, marked as mixed unless the value's shape is that of whole rows on one axis."""
-        found = self._axes(value)
+        """`fact`, marked as mixed unless the value's shape is that of whole rows on one dim."""
+        found = self._dims(value)
         if not found:
             return fact
         times, rest = divmod(value.shape[found[0]], self.count)
         if len(found) > 1:
-            reason = rules.TWO_AXES
+            reason = rules.TWO_DIMS
         elif rest or self.twins[value].shape[found[0]] != times * self._other:
             reason = rules.MOVED
         else:
@@ -114,11 +114,11 @@ class Rows:
         inherited = op and next((self.fact(v).mixed for v in op.inputs if self.fact(v).mixed), None)
         return dataclasses.replace(fact, mixed=inherited or (because(reason, op) if op else reason))
 
-    def _collect_totals(self, op: Op) -> None:
+    def _collect_sums(self, op: Op) -> None:
         for value in op.outputs:
             fact = self.facts[value]
             if fact.form in (Form.LINEAR, Form.MAX, Form.MIN):
-                self.totals[value] = fact.form
+                self.partial_sums[value] = fact.form
                 if not fact.counted:
                     self.plain.add(value)
             if fact.form is Form.LINEAR and not fact.learned and not fact.mixed:
@@ -129,31 +129,31 @@ class Rows:
 
     def _visit(self, op: Op) -> None:
         facts = [self.fact(value) for value in op.inputs]
-        out_axes = [self.axis(value) for value in op.outputs]
+        out_dims = [self.dim(value) for value in op.outputs]
         if op.bodies:
             results = getattr(self, f"_{op.name}")(op, facts)
         else:
-            results = rules.after(op, facts, out_axes, self.count)
+            results = rules.after(op, facts, out_dims, self.count)
             if not self._cuts_in_proportion(op):
                 results = [_mix(fact, because(rules.MOVED, op)) for fact in results]
-        for value, fact, axis in zip(op.outputs, results, out_axes, strict=True):
-            self.facts[value] = self._checked(value, dataclasses.replace(fact, axis=axis), op)
+        for value, fact, dim in zip(op.outputs, results, out_dims, strict=True):
+            self.facts[value] = self._checked(value, dataclasses.replace(fact, dim=dim), op)
 
     def _cuts_in_proportion(self, op: Op) -> bool:
         """Whether any cut along the rows is at the same multiple of their count in both traces."""
-        if op.name not in ("slice", "split") or (axis := self.axis(op.inputs[0])) is None:
+        if op.name not in ("slice", "split") or (dim := self.dim(op.inputs[0])) is None:
             return True
         here, there = (
-            [each.params["start_indices"][axis]]
+            [each.params["start_indices"][dim]]
             if op.name == "slice"
-            else [value.shape[axis] for value in each.outputs]
+            else [value.shape[dim] for value in each.outputs]
             for each in (op, self._twin_ops[op])
         )
         return all(a * self._other == b * self.count for a, b in zip(here, there, strict=True))
 
     def _call(self, graph: Graph, facts: Iterable[Fact]) -> list[Fact]:
         for value, fact in zip(graph.inputs, facts, strict=True):
-            self.facts[value] = dataclasses.replace(fact, axis=self.axis(value))
+            self.facts[value] = dataclasses.replace(fact, dim=self.dim(value))
         for op in graph.ops:
             self._visit(op)
         return [self.fact(value) for value in graph.outputs]
@@ -176,7 +176,7 @@ class Rows:
         if (
             op.params["carry"]
             or len(inners) > 1
-            or any(fact.axis is not None for fact in facts[: op.params["consts"]])
+            or any(fact.dim is not None for fact in facts[: op.params["consts"]])
             or any(f.position is not None or f.never or not f.form.fixed for f in facts)
             or any(map(self.touches, op.bodies[0].walk()))
         ):
@@ -207,7 +207,7 @@ class Rows:
             if is_inexact(value)
         ]
         gradients = self._call(backward, [*residuals, *cotangents])
-        sums = [g.form for g in gradients if g.axis is None] if op.params["vjp"] else []
+        sums = [g.form for g in gradients if g.dim is None] if op.params["vjp"] else []
         reason = None
         if not all(fact.form.fixed for fact in facts):
             reason = because(rules.NOT_LINEAR, op)
@@ -216,8 +216,8 @@ class Rows:
         return [_mix(fact, reason) for fact in results]
 
     def _cotangent(self, value: Value, fact: Fact, arbitrary: bool) -> Fact:
-        if (axis := self.axis(value)) is not None:
-            return Fact(axis, fact.inner or value.shape[axis] // self.count, learned=True)
+        if (dim := self.dim(value)) is not None:
+            return Fact(dim, fact.inner or value.shape[dim] // self.count, learned=True)
         # Each micro-batch sends a weight only its share, which an arbitrary rule must pass on.
         return Fact(form=Form.LINEAR if arbitrary and fact.form.fixed else Form.FIXED, learned=True)
 
@@ -260,7 +260,7 @@ def _either(facts: Sequence[Fact], op: Op) -> Fact:
     if len(set(inners)) > 1 or any(fact.position is not None or fact.never for fact in facts):
         mixed = mixed or because("rows are moved or numbered in a loop or a branch", op)
     learned, counted = any(f.learned for f in facts), any(f.counted for f in facts)
-    return Fact(facts[0].axis, next(iter(inners), None), form, learned, counted, mixed=mixed)
+    return Fact(facts[0].dim, next(iter(inners), None), form, learned, counted, mixed=mixed)
 
 
 def _decided(op: Op, test: Fact, results: Sequence[Fact]) -> list[Fact]:

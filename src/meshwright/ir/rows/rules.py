@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.ops.dims import Axes, axes
+from meshwright.ir.ops.dims import Dims, dims_of
 from meshwright.ir.ops.linearity import Form, form_after
 from meshwright.sharding.placement import is_key
 
 NOT_LINEAR = "the loss is not linear in its sums over rows"
 FLOWS_BACK = "a sum over rows flows back into the rows, as in batch normalisation"
-TWO_AXES = "a value has rows on two axes, as in a contrastive loss"
+TWO_DIMS = "a value has rows on two axes, as in a contrastive loss"
 MOVED = "rows are moved, picked or combined with other rows"
 POSITION = "a row's position in the batch is used as a number"
 
@@ -22,17 +22,17 @@ POSITION = "a row's position in the batch is used as a number"
 class Fact:
     """What is known of one value."""
 
-    axis: int | None = None
-    """The axis with rows. Its size is a multiple of the row count."""
+    dim: int | None = None
+    """The dim with rows. Its size is a multiple of the row count."""
     inner: int | None = None
-    """How many neighbours along that axis belong to one row; `None` if all rows are alike."""
+    """How many neighbours along that dim belong to one row; `None` if all rows are alike."""
     form: Form = Form.FIXED
     learned: bool = False
     """Whether it depends on what differs between micro-batches or has a gradient."""
     counted: bool = False
     """Whether it depends on the row count, or on a sum over the whole batch that is not learned."""
     position: frozenset[int] | None = None
-    """The columns (of the last axis) that count along `axis`. If it is empty, every element."""
+    """The columns (of the last dim) that count along `dim`. If it is empty, every element."""
     never: bool = False
     """Whether it is the test `position < 0` that JAX puts before every index."""
     mixed: str | None = None
@@ -43,20 +43,20 @@ def because(reason: str, op: Op) -> str:
     return f"{reason} ({op.name} at {op.line})" if op.line else f"{reason} ({op.name})"
 
 
-def constant_fact(value: Value, axis: int | None) -> Fact:
-    if axis is None:
+def constant_fact(value: Value, dim: int | None) -> Fact:
+    if dim is None:
         zero = value.size == 1 and not is_key(value) and not np.asarray(value.data).any()
         return Fact(form=Form.ZERO if zero else Form.FIXED)
-    data = np.moveaxis(np.asarray(value.data), axis, -1)
+    data = np.moveaxis(np.asarray(value.data), dim, -1)
     if (data == data[..., :1]).all():
-        return Fact(axis, form=Form.FIXED if data.any() else Form.ZERO)
+        return Fact(dim, form=Form.FIXED if data.any() else Form.ZERO)
     if (data == np.arange(data.shape[-1])).all():
-        return Fact(axis, position=frozenset())
-    return Fact(axis, mixed="the loss builds a constant that differs from row to row")
+        return Fact(dim, position=frozenset())
+    return Fact(dim, mixed="the loss builds a constant that differs from row to row")
 
 
-def after(op: Op, facts: Sequence[Fact], out_axes: Sequence[int | None], rows: int) -> list[Fact]:
-    """The facts of the outputs of an operation without bodies, given their row axes."""
+def after(op: Op, facts: Sequence[Fact], out_dims: Sequence[int | None], rows: int) -> list[Fact]:
+    """The facts of the outputs of an operation without bodies, given their row dims."""
     if op.name in ("optimization_barrier", "device_put"):
         return list(facts)
     if op.name == "select_n" and (facts[0].never or facts[0].form is Form.ZERO):
@@ -66,17 +66,17 @@ def after(op: Op, facts: Sequence[Fact], out_axes: Sequence[int | None], rows: i
         counted=any(fact.counted for fact in facts),
         mixed=next((fact.mixed for fact in facts if fact.mixed), None),
     )
-    if all(axis is None for axis in (*out_axes, *(fact.axis for fact in facts))):
+    if all(dim is None for dim in (*out_dims, *(fact.dim for fact in facts))):
         form = form_after(op, [fact.form for fact in facts])
         mixed = base.mixed or (because(NOT_LINEAR, op) if form is Form.OTHER else None)
-        return [dataclasses.replace(base, form=form, mixed=mixed)] * len(out_axes)
+        return [dataclasses.replace(base, form=form, mixed=mixed)] * len(out_dims)
     results = []
-    for out, axis in zip(op.outputs, out_axes, strict=True):
-        found = _with_rows(op, facts, out_axes, out, axis, rows)
+    for out, dim in zip(op.outputs, out_dims, strict=True):
+        found = _with_rows(op, facts, out_dims, out, dim, rows)
         if isinstance(found, str):
-            inner = None if axis is None else max(out.shape[axis] // rows, 1)
-            form = Form.OTHER if axis is None else Form.FIXED
-            found = Fact(axis, inner, form, mixed=because(found, op))
+            inner = None if dim is None else max(out.shape[dim] // rows, 1)
+            form = Form.OTHER if dim is None else Form.FIXED
+            found = Fact(dim, inner, form, mixed=because(found, op))
         elif not all(fact.form.fixed for fact in facts):
             found = dataclasses.replace(found, mixed=because(FLOWS_BACK, op))
         mixed = base.mixed or found.mixed
@@ -89,32 +89,32 @@ def after(op: Op, facts: Sequence[Fact], out_axes: Sequence[int | None], rows: i
 def _with_rows(
     op: Op,
     facts: Sequence[Fact],
-    out_axes: Sequence[int | None],
+    out_dims: Sequence[int | None],
     out: Value,
-    axis: int | None,
+    dim: int | None,
     rows: int,
 ) -> Fact | str:
     """The fact of one output of an operation on rows, or the reason why it mixes them."""
-    if op.name == "iota" and axis == op.params["dimension"]:
-        return Fact(axis, position=frozenset())
-    if (rule := axes(op)) is None:
+    if op.name == "iota" and dim == op.params["dimension"]:
+        return Fact(dim, position=frozenset())
+    if (rule := dims_of(op)) is None:
         return "nothing is known of how this operation treats rows"
     position = None
     if any(fact.position is not None or fact.never for fact in facts):
         if op.name == "lt" and facts[0].position == frozenset() and facts[1].form is Form.ZERO:
-            return Fact(axis, never=True)
+            return Fact(dim, never=True)
         if (own_rows := _indexing_own_rows(op, facts, rule)) is not None:
             rule = own_rows
-        elif (position := _position(op, facts, axis)) is None:
+        elif (position := _position(op, facts, dim)) is None:
             return POSITION
     if op.name == "reshape":
-        inner = _reshaped(op, facts[0], axis, rows)
-        return inner if isinstance(inner, str) else Fact(axis, inner, position=position)
-    if axis is not None and (copies := _whole_copies(op, facts, axis, rows)):
+        inner = _reshaped(op, facts[0], dim, rows)
+        return inner if isinstance(inner, str) else Fact(dim, inner, position=position)
+    if dim is not None and (copies := _whole_copies(op, facts, dim, rows)):
         return copies
 
-    sides = [*zip(rule.inputs, (f.axis for f in facts), strict=True)]
-    sides += zip(rule.outputs, out_axes, strict=True)
+    sides = [*zip(rule.inputs, (f.dim for f in facts), strict=True)]
+    sides += zip(rule.outputs, out_dims, strict=True)
     label, *others = {labels[i] for labels, i in sides if i is not None}
     inners = {fact.inner for fact in facts} - {None}
     if (
@@ -124,58 +124,58 @@ def _with_rows(
         or any(i is None and label in s for s, i in sides)
     ):
         return MOVED
-    if axis is None:
+    if dim is None:
         return _reduced(op, facts, rule)
-    if op.name in ("random_bits", "random_split") and facts[0].axis is None:
-        return Fact(axis, out.shape[axis] // rows)
-    return Fact(axis, next(iter(inners), None), position=position)
+    if op.name in ("random_bits", "random_split") and facts[0].dim is None:
+        return Fact(dim, out.shape[dim] // rows)
+    return Fact(dim, next(iter(inners), None), position=position)
 
 
-def _whole_copies(op: Op, facts: Sequence[Fact], axis: int, rows: int) -> Fact | None:
+def _whole_copies(op: Op, facts: Sequence[Fact], dim: int, rows: int) -> Fact | None:
     """The fact where arrays that each hold all the rows are joined along them, or parted again.
 
     A preference or Siamese loss does so to call the model once for both sides of its pairs.
     """
     if op.name == "slice":
-        along = not op.params["strides"] or op.params["strides"][axis] == 1
-        places = [op.params["start_indices"][axis]]
+        along = not op.params["strides"] or op.params["strides"][dim] == 1
+        places = [op.params["start_indices"][dim]]
     else:
         key = {"concatenate": "dimension", "split": "axis"}.get(op.name)
-        along, places = key is not None and op.params[key] == axis, []
+        along, places = key is not None and op.params[key] == dim, []
     inners = {fact.inner for fact in facts if fact.inner is not None}
-    if not along or len(inners) > 1 or any(f.axis != axis or f.position is not None for f in facts):
+    if not along or len(inners) > 1 or any(f.dim != dim or f.position is not None for f in facts):
         return None
-    places += (value.shape[axis] for value in (*op.inputs, *op.outputs))
+    places += (value.shape[dim] for value in (*op.inputs, *op.outputs))
     inner = next(iter(inners), math.gcd(*places) // rows)
     if not inner or any(place % (rows * inner) for place in places):
         return None
-    return Fact(axis, inner if inners or len(facts) > 1 else None)
+    return Fact(dim, inner if inners or len(facts) > 1 else None)
 
 
-def _reduced(op: Op, facts: Sequence[Fact], rule: Axes) -> Fact | str:
+def _reduced(op: Op, facts: Sequence[Fact], rule: Dims) -> Fact | str:
     forms = {"sum": Form.LINEAR, "max": Form.MAX, "min": Form.MIN}
     if rule.reduce not in forms or ("scatter" in op.name and facts[0].form is not Form.ZERO):
         return "rows are reduced by something other than a sum"
     return Fact(form=forms[rule.reduce])
 
 
-def _reshaped(op: Op, fact: Fact, axis: int | None, rows: int) -> int | str | None:
+def _reshaped(op: Op, fact: Fact, dim: int | None, rows: int) -> int | str | None:
     """The new `inner`: consecutive rows must stay the same distance apart in memory."""
     before, after = op.inputs[0].shape, op.outputs[0].shape
     scattered = "a reshape spreads the rows over several axes"
-    if fact.axis is None or axis is None or op.params["dimensions"] is not None:
+    if fact.dim is None or dim is None or op.params["dimensions"] is not None:
         return scattered
     if fact.inner is None:
         return None
     inner, rest = divmod(
-        fact.inner * math.prod(before[fact.axis + 1 :]), math.prod(after[axis + 1 :]) or 1
+        fact.inner * math.prod(before[fact.dim + 1 :]), math.prod(after[dim + 1 :]) or 1
     )
-    return scattered if rest or not inner or after[axis] % (rows * inner) else int(inner)
+    return scattered if rest or not inner or after[dim] % (rows * inner) else int(inner)
 
 
-def _position(op: Op, facts: Sequence[Fact], axis: int | None) -> frozenset[int] | None:
+def _position(op: Op, facts: Sequence[Fact], dim: int | None) -> frozenset[int] | None:
     """Follow a position through the steps by which JAX builds the indices of `x[arange(n), y]`."""
-    if axis is None or any(fact.never for fact in facts):
+    if dim is None or any(fact.never for fact in facts):
         return None
     out = op.outputs[0]
     if op.name == "concatenate" and op.params["dimension"] == out.ndim - 1:
@@ -183,18 +183,18 @@ def _position(op: Op, facts: Sequence[Fact], axis: int | None) -> frozenset[int]
             return frozenset(i for i, fact in enumerate(facts) if fact.position is not None)
     elif op.name in ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy"):
         (fact,), (value,) = facts, op.inputs
-        same_size = fact.axis is not None and value.shape[fact.axis] == out.shape[axis]
+        same_size = fact.dim is not None and value.shape[fact.dim] == out.shape[dim]
         if same_size and (not fact.position or value.shape == out.shape):
             return fact.position
     return None
 
 
-def _indexing_own_rows(op: Op, facts: Sequence[Fact], rule: Axes) -> Axes | None:
+def _indexing_own_rows(op: Op, facts: Sequence[Fact], rule: Dims) -> Dims | None:
     """The labels of a gather or scatter in which each row indexes itself, if this is one."""
     if op.name != "gather" and not op.name.startswith("scatter"):
         return None
     operand, indices, *rest = facts
-    if operand.axis is None or indices.axis is None or indices.position is None:
+    if operand.dim is None or indices.dim is None or indices.position is None:
         return None
     numbers = op.params["dimension_numbers"]
     if op.name == "gather":
@@ -203,12 +203,12 @@ def _indexing_own_rows(op: Op, facts: Sequence[Fact], rule: Axes) -> Axes | None
         indexed, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
     counted = [indexed[i] for i in indices.position or range(len(indexed))]
     if (
-        counted != [operand.axis]
-        or operand.axis not in dropped
-        or op.inputs[0].shape[operand.axis] != op.inputs[1].shape[indices.axis]
+        counted != [operand.dim]
+        or operand.dim not in dropped
+        or op.inputs[0].shape[operand.dim] != op.inputs[1].shape[indices.dim]
         or any(fact.position is not None for fact in (operand, *rest))
     ):
         return None
-    own = rule.inputs[1][indices.axis]
-    labels = tuple(own if i == operand.axis else label for i, label in enumerate(rule.inputs[0]))
-    return Axes((labels, *rule.inputs[1:]), rule.outputs if op.name == "gather" else (labels,))
+    own = rule.inputs[1][indices.dim]
+    labels = tuple(own if i == operand.dim else label for i, label in enumerate(rule.inputs[0]))
+    return Dims((labels, *rule.inputs[1:]), rule.outputs if op.name == "gather" else (labels,))

@@ -22,38 +22,36 @@ def pays(mesh: Mesh) -> bool:
     return crosses and devices[0].platform == "cpu" and mesh.shape[TENSOR] == 1
 
 
-def reduce(arrays: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
-    """Sum each array over the replicas. Given an axis, each keeps only its part along it."""
+def reduce(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """Sum each array over the replicas. Given a dim, each keeps only its part along it."""
     count = lax.axis_size(DATA)
     results: dict[int, Any] = {}
     for members in _by_type(arrays):
-        blocks = [_blocks(arrays[i], axes[i], count) for i in members]
+        blocks = [_blocks(arrays[i], dims[i], count) for i in members]
         # Gloo's all-to-all is faster than its own reductions.
         summed = lax.all_to_all(jnp.concatenate(blocks, 1), DATA, 0, 0).sum(0)
         results.update(zip(members, _pieces(summed, [b.shape[1] for b in blocks]), strict=True))
-    whole = [i for i, axis in enumerate(axes) if axis is None]
+    whole = [i for i, dim in enumerate(dims) if dim is None]
     results.update(zip(whole, gather([results[i] for i in whole], [0] * len(whole)), strict=True))
     return [
         results[i][: array.size].reshape(array.shape)
-        if axis is None
-        else results[i].reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
-        for i, (array, axis) in enumerate(zip(arrays, axes, strict=True))
+        if dim is None
+        else results[i].reshape(*array.shape[:dim], -1, *array.shape[dim + 1 :])
+        for i, (array, dim) in enumerate(zip(arrays, dims, strict=True))
     ]
 
 
-def gather(arrays: Sequence[Any], axes: Sequence[int]) -> list[Any]:
-    """Join the replicas' parts of each array along its axis."""
+def gather(arrays: Sequence[Any], dims: Sequence[int]) -> list[Any]:
+    """Join the replicas' parts of each array along its dim."""
     results = {}
     for members in _by_type(arrays):
         joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), DATA)
         for i, piece in zip(
             members, _pieces(joined, [arrays[i].size for i in members]), strict=True
         ):
-            shape, axis = arrays[i].shape, axes[i]
-            stacked = jnp.moveaxis(piece.reshape(len(joined), *shape), 0, axis)
-            results[i] = stacked.reshape(
-                *shape[:axis], len(joined) * shape[axis], *shape[axis + 1 :]
-            )
+            shape, dim = arrays[i].shape, dims[i]
+            stacked = jnp.moveaxis(piece.reshape(len(joined), *shape), 0, dim)
+            results[i] = stacked.reshape(*shape[:dim], len(joined) * shape[dim], *shape[dim + 1 :])
     return [results[i] for i in range(len(arrays))]
 
 
@@ -62,14 +60,14 @@ def _by_type(arrays: Sequence[Any]) -> list[list[int]]:
     return [[i for i, array in enumerate(arrays) if array.dtype == dtype] for dtype in types]
 
 
-def _blocks(array: Any, axis: int | None, count: int) -> Any:
+def _blocks(array: Any, dim: int | None, count: int) -> Any:
     """The array as one row for each replica."""
-    if axis is None:
+    if dim is None:
         return jnp.pad(array.ravel(), (0, -array.size % count)).reshape(
             count, -(-array.size // count)
         )
-    shape = (*array.shape[:axis], count, array.shape[axis] // count, *array.shape[axis + 1 :])
-    return jnp.moveaxis(array.reshape(shape), axis, 0).reshape(count, array.size // count)
+    shape = (*array.shape[:dim], count, array.shape[dim] // count, *array.shape[dim + 1 :])
+    return jnp.moveaxis(array.reshape(shape), dim, 0).reshape(count, array.size // count)
 
 
 def _pieces(joined: Any, sizes: Sequence[int]) -> list[Any]:

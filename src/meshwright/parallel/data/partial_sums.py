@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from meshwright.ir.interpreter import Interpreter
-from meshwright.parallel.data.split import Split, Total
+from meshwright.parallel.data.split import PartialSum, Split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +29,15 @@ def groups(rows: int, microbatches: int, multiple: int = 1) -> list[Group]:
     return [Group(first, count, n, n + -n % multiple) for first, count, n in both if count and n]
 
 
-def deal(array: Any, axis: int, parts: Sequence[Group]) -> list[Any]:
-    """For each group, its micro-batches stacked on a new first axis. Number i has rows i, i+m..."""
+def deal(array: Any, dim: int, parts: Sequence[Group]) -> list[Any]:
+    """For each group, its micro-batches stacked on a new first dim. Number i has rows i, i+m..."""
     count, longest = sum(group.count for group in parts), parts[0].rows
-    array = lengthened(array, axis, count * longest)
-    shape = (*array.shape[:axis], longest, count, *array.shape[axis + 1 :])
-    dealt = jnp.moveaxis(array.reshape(shape), axis + 1, 0)
+    array = lengthened(array, dim, count * longest)
+    shape = (*array.shape[:dim], longest, count, *array.shape[dim + 1 :])
+    dealt = jnp.moveaxis(array.reshape(shape), dim + 1, 0)
     stacks = (dealt[group.first : group.first + group.count] for group in parts)
     return [
-        lengthened(
-            jax.lax.slice_in_dim(stack, 0, group.rows, axis=axis + 1), axis + 1, group.padded
-        )
+        lengthened(jax.lax.slice_in_dim(stack, 0, group.rows, axis=dim + 1), dim + 1, group.padded)
         for stack, group in zip(stacks, parts, strict=True)
     ]
 
@@ -57,48 +55,48 @@ def accumulated(so_far: jax.Array, gradient: jax.Array, overwritten: bool) -> ja
     return (jnp.maximum if overwritten else jnp.add)(so_far, gradient.astype(so_far.dtype))
 
 
-def as_share(total: Total, value: Any, rows: int) -> Any:
-    """A share of `rows` rows, with a new first axis: its rows, or else a single entry."""
-    if total.combine != "rows":
+def as_share(partial: PartialSum, value: Any, rows: int) -> Any:
+    """A share of `rows` rows, with a new first dim: its rows, or else a single entry."""
+    if partial.combine != "rows":
         return jnp.asarray(value)[None]
-    axis, outer = total.axis, value.shape[total.axis] // (rows * total.inner)
-    shape = (*value.shape[:axis], outer, rows, total.inner, *value.shape[axis + 1 :])
-    return jnp.moveaxis(value.reshape(shape), axis + 1, 0)
+    dim, outer = partial.dim, value.shape[partial.dim] // (rows * partial.inner)
+    shape = (*value.shape[:dim], outer, rows, partial.inner, *value.shape[dim + 1 :])
+    return jnp.moveaxis(value.reshape(shape), dim + 1, 0)
 
 
-def combine(total: Total, stacks: Sequence[Any], parts: Sequence[Group]) -> Any:
+def combine(partial: PartialSum, stacks: Sequence[Any], parts: Sequence[Group]) -> Any:
     """The whole batch's value, from each group's shares stacked as `[micro-batch, share, ...]`."""
-    if total.combine == "rows":
+    if partial.combine == "rows":
         longest = parts[0].rows
         pairs = zip(stacks, parts, strict=True)
         joined = jnp.concatenate([lengthened(x[:, : group.rows], 1, longest) for x, group in pairs])
         ordered = joined.swapaxes(0, 1).reshape(longest * len(joined), *joined.shape[2:])
         rows = ordered[: sum(group.count * group.rows for group in parts)]
-        return jnp.moveaxis(rows, 0, total.axis + 1).reshape(total.value.shape)
+        return jnp.moveaxis(rows, 0, partial.dim + 1).reshape(partial.value.shape)
     shares = jnp.concatenate(stacks)
-    if total.combine == "only":
+    if partial.combine == "only":
         return shares[0, 0]
-    if total.combine in ("max", "min"):
-        return getattr(shares, total.combine)((0, 1))
+    if partial.combine in ("max", "min"):
+        return getattr(shares, partial.combine)((0, 1))
     value = shares.sum((0, 1), dtype=wide(shares.dtype))
-    rounded = total.combine == "mean" and not jnp.issubdtype(total.value.dtype, jnp.inexact)
-    return (jnp.round(value) if rounded else value).astype(total.value.dtype)
+    rounded = partial.combine == "mean" and not jnp.issubdtype(partial.value.dtype, jnp.inexact)
+    return (jnp.round(value) if rounded else value).astype(partial.value.dtype)
 
 
 def cotangents(
     split: Split, run: Interpreter, given: Sequence[Any], scale: jax.Array | None
 ) -> list[Any]:
-    """The loss's derivative by each differentiated total, times the loss scale if there is one.
+    """The cotangent of each differentiated partial sum, times the loss scale if there is one.
 
     `given` is the inputs and the counts.
     """
 
     def loss(varied: list[Any]) -> Any:
         known = dict(zip(split.differentiated, varied, strict=True))
-        totals = [known.get(i, zeros[i]) for i in range(len(zeros))]
-        return _scaled(run(split.loss_tail, [*given, *totals])[0], scale)
+        sums = [known.get(i, zeros[i]) for i in range(len(zeros))]
+        return _scaled(run(split.loss_tail, [*given, *sums])[0], scale)
 
-    zeros = [jnp.zeros(total.value.shape, total.value.dtype) for total in split.totals]
+    zeros = [jnp.zeros(partial.value.shape, partial.value.dtype) for partial in split.partial_sums]
     return list(jax.grad(loss)([zeros[i] for i in split.differentiated]))
 
 
@@ -106,7 +104,7 @@ def finish(
     split: Split,
     run: Interpreter,
     given: Sequence[Any],
-    totals: Sequence[Any],
+    sums: Sequence[Any],
     wrt: Sequence[int],
     scale: jax.Array | None,
 ) -> tuple[list[Any], dict[int, Any]]:
@@ -116,20 +114,20 @@ def finish(
 
     def loss(varied: dict[int, Any]) -> Any:
         inputs = [varied.get(i, x) for i, x in enumerate(given)]
-        return _scaled(run(split.loss_tail, [*inputs, *totals])[0], scale)
+        return _scaled(run(split.loss_tail, [*inputs, *sums])[0], scale)
 
-    return run(split.tail, [*given, *totals]), jax.grad(loss)(direct) if direct else {}
+    return run(split.tail, [*given, *sums]), jax.grad(loss)(direct) if direct else {}
 
 
 def _scaled(loss: Any, scale: jax.Array | None) -> Any:
     return loss if scale is None else loss * scale
 
 
-def lengthened(array: Any, axis: int, length: int) -> Any:
-    """`array` with its last entry along an axis repeated as padding."""
-    spare = length - array.shape[axis]
+def lengthened(array: Any, dim: int, length: int) -> Any:
+    """`array` with its last entry along a dim repeated as padding."""
+    spare = length - array.shape[dim]
     if not spare:
         return array
-    last = jax.lax.slice_in_dim(array, array.shape[axis] - 1, None, axis=axis)
-    shape = (*array.shape[:axis], spare, *array.shape[axis + 1 :])
-    return jnp.concatenate([array, jnp.broadcast_to(last, shape)], axis)
+    last = jax.lax.slice_in_dim(array, array.shape[dim] - 1, None, axis=dim)
+    shape = (*array.shape[:dim], spare, *array.shape[dim + 1 :])
+    return jnp.concatenate([array, jnp.broadcast_to(last, shape)], dim)

@@ -22,7 +22,7 @@ class Pooling:
     analysis: BatchAnalysis
     """A loss whose `aux` is the values to pool."""
     kinds: tuple[str | int, ...]
-    """How to pool each: "sum", "max", "min", "same", or the axis on which to join its rows."""
+    """How to pool each: "sum", "max", "min", "same", or the dim on which to join its rows."""
     sizes: tuple[tuple[Value, int], ...]
     """The constants that grow as a power of the row count, with that power: 1 or -1."""
     tail: Graph
@@ -73,9 +73,9 @@ def _kind(rows: Rows, value: Value) -> str | int | None:
     fact = rows.fact(value)
     if fact.mixed or (fact.counted and value not in rows.plain) or fact.position is not None:
         return None
-    if fact.axis is not None:
-        return fact.axis if (fact.inner or 1) * rows.count == value.shape[fact.axis] else None
-    return COMBINE[rows.totals[value]] if value in rows.totals else "same"
+    if fact.dim is not None:
+        return fact.dim if (fact.inner or 1) * rows.count == value.shape[fact.dim] else None
+    return COMBINE[rows.partial_sums[value]] if value in rows.partial_sums else "same"
 
 
 def _power(rows: Rows, value: Value, other: int) -> int:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.ops.dims import axes
+from meshwright.ir.ops.dims import dims_of
 from meshwright.ir.trace import bind
 from meshwright.parallel.data.partial_sums import Group, lengthened
 
@@ -26,38 +26,38 @@ class RowSlice:
     index: Any = 0
 
     def is_contiguous(self, value: Value) -> bool:
-        """Whether a value has rows, each in one piece along its axis."""
-        if value.row_axis is None:
+        """Whether a value has rows, each in one piece along its dim."""
+        if value.row_dim is None:
             return False
-        return value.row_inner in (None, value.shape[value.row_axis] // self.size)
+        return value.row_inner in (None, value.shape[value.row_dim] // self.size)
 
     def draws(self, op: Op) -> bool:
         """Whether `op` makes rows of random numbers that depend on the rows beside these."""
         everything = self.size == self.group.rows == self.group.padded
         if everything or op.name not in ("random_bits", "random_split"):
             return False
-        axis = op.outputs[0].row_axis
-        return axis is not None and axis >= op.inputs[0].ndim
+        dim = op.outputs[0].row_dim
+        return dim is not None and dim >= op.inputs[0].ndim
 
     def draw(self, op: Op, key: Any) -> Any:
         """These rows of what one device would draw for the micro-batch."""
         out = op.outputs[0]
-        assert out.row_axis is not None
-        axis, length = out.row_axis, out.shape[out.row_axis]
+        assert out.row_dim is not None
+        dim, length = out.row_dim, out.shape[out.row_dim]
         inner = length // self.size
-        whole = (*out.shape[:axis], inner * self.group.rows, *out.shape[axis + 1 :])
+        whole = (*out.shape[:dim], inner * self.group.rows, *out.shape[dim + 1 :])
         start = jnp.asarray(self.index * length, np.uint32)
         if _hashes_its_index(op, key) and math.prod(whole) < 2**32:
             strides = [np.uint32(math.prod(whole[i + 1 :])) for i in range(out.ndim)]
-            index = start * strides[axis]
+            index = start * strides[dim]
             for i, stride in enumerate(strides):
                 index = index + lax.broadcasted_iota(np.uint32, out.shape, i) * stride
             words = (jnp.broadcast_to(word, out.shape) for word in jax.random.key_data(key))
             first, second = threefry2x32_p.bind(*words, jnp.zeros_like(index), index)
             return (first ^ second).astype(out.dtype)
         (drawn,) = bind(op.primitive, {**op.params, "shape": whole[key.ndim :]}, [key])
-        padded = lengthened(drawn, axis, inner * self.group.padded)
-        return lax.dynamic_slice_in_dim(padded, start, length, axis)
+        padded = lengthened(drawn, dim, inner * self.group.padded)
+        return lax.dynamic_slice_in_dim(padded, start, length, dim)
 
     def without_padding(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `op`, masked if it reduces over rows and some of them are padding.
@@ -66,9 +66,9 @@ class RowSlice:
         """
         if self.group.padded == self.group.rows or not op.outputs:
             return args
-        rowed = [i for i, value in enumerate(op.inputs) if value.row_axis is not None]
-        rule = axes(op)
-        if not rowed or rule is None or rule.reduce is None or op.outputs[0].row_axis is not None:
+        rowed = [i for i, value in enumerate(op.inputs) if value.row_dim is not None]
+        rule = dims_of(op)
+        if not rowed or rule is None or rule.reduce is None or op.outputs[0].row_dim is not None:
             return args
         if op.name.startswith("scatter"):
             rowed.reverse()  # The updates are masked, by the order of rows that either shows.
@@ -77,17 +77,17 @@ class RowSlice:
 
     def real_gradient(self, value: Value, gradient: Any) -> Any:
         """A custom rule's gradient, without the padding's, which it may have made of nothing."""
-        if self.group.padded == self.group.rows or value.row_axis is None:
+        if self.group.padded == self.group.rows or value.row_dim is None:
             return gradient
         return self._masked([value], gradient, "sum")
 
     def _masked(self, values: Sequence[Value], array: Any, reduce: str) -> Any:
         """The array of the first value, with padding that `reduce` passes over."""
         value = values[0]
-        assert value.row_axis is not None
+        assert value.row_dim is not None
         inners = [each.row_inner for each in values if each.row_inner]
-        inner = inners[0] if inners else value.shape[value.row_axis] // self.size
-        row = lax.broadcasted_iota(np.int32, value.shape, value.row_axis) // inner % self.size
+        inner = inners[0] if inners else value.shape[value.row_dim] // self.size
+        row = lax.broadcasted_iota(np.int32, value.shape, value.row_dim) // inner % self.size
         real = self.index * self.size + row < self.group.rows
         return jnp.where(real, array, _neutral(reduce, value.dtype))
 

@@ -1,9 +1,9 @@
 """A loss in three parts, so that micro-batches add up to the whole batch.
 
 The *head* computes, on the whole batch, the sums that need no trained weight, such as a mask's
-count. The *body* runs on each micro-batch and gives its share of the *totals*. The *tail* turns the
-totals into the loss and `aux`. Because the loss is linear in the totals, their cotangents are known
-before any micro-batch runs.
+count. The *body* runs on each micro-batch and gives its share of the *partial sums*. The *tail*
+turns those, added up, into the loss and `aux`. Because the loss is linear in them, their cotangents
+are known before any micro-batch runs.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ COMBINE: dict[Form, Combine] = {Form.LINEAR: "sum", Form.MAX: "max", Form.MIN: "
 
 
 @dataclasses.dataclass(frozen=True)
-class Total:
+class PartialSum:
     """A value of the whole batch, and how to put it together from the micro-batches' shares.
 
     A "mean" is weighted by rows, and the body has already multiplied its share by that weight.
@@ -35,9 +35,9 @@ class Total:
 
     value: Value
     combine: Combine
-    axis: int = 0
+    dim: int = 0
     inner: int = 1
-    """With `axis`, where the rows of a "rows" total lie."""
+    """With `dim`, where the rows of a "rows" partial sum lie."""
     output: int | None = None
     """If set, the share is this output of the loss as traced for the micro-batch itself."""
 
@@ -46,9 +46,9 @@ class Total:
 class Split:
     analysis: BatchAnalysis
     counts: tuple[Value, ...]
-    totals: tuple[Total, ...]
+    partial_sums: tuple[PartialSum, ...]
     tail: Graph
-    """From `(*inputs, *counts, *totals)` to `(loss, *aux)`."""
+    """From `(*inputs, *counts, *sums)` to `(loss, *aux)`."""
     own_state: bool
     """Whether the new state comes from the micro-batch's own trace."""
 
@@ -59,7 +59,7 @@ class Split:
     @property
     def separable(self) -> bool:
         """Whether the body may also run on parts of a micro-batch, one for each replica."""
-        return not self.own_state and all(total.output is None for total in self.totals)
+        return not self.own_state and all(partial.output is None for partial in self.partial_sums)
 
     @functools.cached_property
     def head(self) -> Graph:
@@ -73,21 +73,21 @@ class Split:
 
     @functools.cached_property
     def differentiated(self) -> tuple[int, ...]:
-        """The indices of the totals that have a cotangent."""
+        """The indices of the partial sums that have a cotangent."""
         read = self.loss_tail.read()
-        inputs = self.tail.inputs[len(self.tail.inputs) - len(self.totals) :]
+        inputs = self.tail.inputs[len(self.tail.inputs) - len(self.partial_sums) :]
         return tuple(
             i
-            for i, (total, value) in enumerate(zip(self.totals, inputs, strict=True))
+            for i, (partial, value) in enumerate(zip(self.partial_sums, inputs, strict=True))
             if value in read
-            and total.combine != "rows"
+            and partial.combine != "rows"
             and jnp.issubdtype(value.dtype, jnp.inexact)
         )
 
     def body(self, rows: int) -> Graph:
         """From `(*inputs, *counts)` to `(*shares, *state)`, for a micro-batch of `rows` rows."""
         whole = self.whole
-        shared = [total.value for total in self.totals if total.output is None]
+        shared = [partial.value for partial in self.partial_sums if partial.output is None]
         wanted = [*shared, *(() if self.own_state else whole.state)]
         own = None if self.separable else self._own_trace(rows)
         if wanted:
@@ -105,9 +105,9 @@ class Split:
         outputs = rename(own.outputs, names)
         ops += substitute(own.ops, names)
         shares = []
-        for total in self.totals:
-            share = next(results) if total.output is None else outputs[total.output]
-            if total.combine == "mean":
+        for partial in self.partial_sums:
+            share = next(results) if partial.output is None else outputs[partial.output]
+            if partial.combine == "mean":
                 weigh = _weighted(share, rows / whole.batch.rows)
                 ops += weigh.ops
                 share = weigh.outputs[0]
@@ -137,27 +137,31 @@ def unsplit(analysis: BatchAnalysis, *, mark_rows: bool) -> Split:
             whole, graph=analysis.rows.resize(whole.graph, whole.batch.rows)
         )
     results = tuple(map(Value.like, (whole.loss, *whole.aux)))
-    totals = tuple(Total(value, "only", output=i) for i, value in enumerate(results))
+    sums = tuple(PartialSum(value, "only", output=i) for i, value in enumerate(results))
     tail = Graph((*whole.graph.inputs, *results), (), results)
-    return Split(BatchAnalysis(whole, analysis.retrace), (), totals, tail, own_state=True)
+    return Split(BatchAnalysis(whole, analysis.retrace), (), sums, tail, own_state=True)
 
 
 def split(analysis: BatchAnalysis, smallest: int) -> Split:
     """Split a loss for micro-batches, of which the smallest has `smallest` rows."""
     whole, rows = analysis.whole, analysis.rows
     results = [whole.loss, *whole.aux]
-    own = {} if analysis.reason is None else _own_totals(analysis, smallest)
+    own = {} if analysis.reason is None else _own_sums(analysis, smallest)
     counts = [] if rows is None else _early_counts(analysis, rows)
-    shared = [] if rows is None else _shared_totals(analysis, rows, set(counts))
+    shared = [] if rows is None else _shared_sums(analysis, rows, set(counts))
 
     outputs = [own[i].value if i in own else value for i, value in enumerate(results)]
-    offered = [*whole.graph.inputs, *counts, *(total.value for total in (*shared, *own.values()))]
+    offered = [
+        *whole.graph.inputs,
+        *counts,
+        *(partial.value for partial in (*shared, *own.values())),
+    ]
     tail = extract(whole.graph, offered, outputs, effects=analysis.reason is None)
     read = tail.read()
-    totals = (*(total for total in shared if total.value in read), *own.values())
-    inputs = (*whole.graph.inputs, *counts, *(total.value for total in totals))
+    sums = (*(partial for partial in shared if partial.value in read), *own.values())
+    inputs = (*whole.graph.inputs, *counts, *(partial.value for partial in sums))
     own_state = analysis.reason is not None or analysis.state_reads_rows
-    return Split(analysis, tuple(counts), totals, Graph(inputs, tail.ops, tail.outputs), own_state)
+    return Split(analysis, tuple(counts), sums, Graph(inputs, tail.ops, tail.outputs), own_state)
 
 
 def _early_counts(analysis: BatchAnalysis, rows: Rows) -> list[Value]:
@@ -169,22 +173,22 @@ def _early_counts(analysis: BatchAnalysis, rows: Rows) -> list[Value]:
     return [value for value in rows.counts if value in feeding]
 
 
-def _shared_totals(analysis: BatchAnalysis, rows: Rows, counts: set[Value]) -> list[Total]:
+def _shared_sums(analysis: BatchAnalysis, rows: Rows, counts: set[Value]) -> list[PartialSum]:
     """Every value that micro-batches can compute exactly. The tail takes the last ones it can."""
-    totals = []
+    sums = []
     for value in (value for op in analysis.whole.graph.ops for value in op.outputs):
         fact = rows.fact(value)
         if fact.mixed or value in counts or value not in analysis.from_model:
             continue
-        if value in rows.totals:
-            totals.append(Total(value, COMBINE[rows.totals[value]]))
-        elif fact.axis is not None and fact.position is None and not fact.never:
-            inner = fact.inner or value.shape[fact.axis] // rows.count
-            totals.append(Total(value, "rows", fact.axis, inner))
-    return totals
+        if value in rows.partial_sums:
+            sums.append(PartialSum(value, COMBINE[rows.partial_sums[value]]))
+        elif fact.dim is not None and fact.position is None and not fact.never:
+            inner = fact.inner or value.shape[fact.dim] // rows.count
+            sums.append(PartialSum(value, "rows", fact.dim, inner))
+    return sums
 
 
-def _own_totals(analysis: BatchAnalysis, smallest: int) -> dict[int, Total]:
+def _own_sums(analysis: BatchAnalysis, smallest: int) -> dict[int, PartialSum]:
     """The outputs in which rows interact, by index: each micro-batch computes its own."""
     whole, rows = analysis.whole, analysis.rows
     affected = analysis.from_model
@@ -193,18 +197,18 @@ def _own_totals(analysis: BatchAnalysis, smallest: int) -> dict[int, Total]:
         mixed = (v for op in loss.ops if rows.touches(op) for v in op.outputs if rows.fact(v).mixed)
         affected = whole.graph.reached([*mixed, *analysis.statistics])
     other = analysis.other or _trace_microbatch(analysis, smallest)
-    totals = {0: Total(Value.like(whole.loss), "mean", output=0)}
+    sums = {0: PartialSum(Value.like(whole.loss), "mean", output=0)}
     for i, (value, twin) in enumerate(zip(whole.aux, other.aux, strict=True), start=1):
         if value is not whole.loss and value not in affected:
             continue
-        axes = [a for a, (n, m) in enumerate(zip(value.shape, twin.shape, strict=True)) if n != m]
-        if not axes:
+        dims = [a for a, (n, m) in enumerate(zip(value.shape, twin.shape, strict=True)) if n != m]
+        if not dims:
             combine = "mean" if value is whole.loss else _own_combine(analysis, value)
-            totals[i] = Total(Value.like(value), combine, output=i)
-        elif len(axes) == 1 and value.shape[axes[0]] % whole.batch.rows == 0:
-            inner = (rows and rows.fact(value).inner) or value.shape[axes[0]] // whole.batch.rows
-            totals[i] = Total(Value.like(value), "rows", axes[0], inner, output=i)
-    return totals
+            sums[i] = PartialSum(Value.like(value), combine, output=i)
+        elif len(dims) == 1 and value.shape[dims[0]] % whole.batch.rows == 0:
+            inner = (rows and rows.fact(value).inner) or value.shape[dims[0]] // whole.batch.rows
+            sums[i] = PartialSum(Value.like(value), "rows", dims[0], inner, output=i)
+    return sums
 
 
 def _own_combine(analysis: BatchAnalysis, value: Value) -> Combine:
@@ -212,7 +216,7 @@ def _own_combine(analysis: BatchAnalysis, value: Value) -> Combine:
     rows, graph = analysis.rows, analysis.whole.graph
     if rows is None:
         return "mean" if jnp.issubdtype(value.dtype, jnp.inexact) else "sum"
-    tail = extract(graph, unique([*graph.inputs, *rows.totals]), [value])
+    tail = extract(graph, unique([*graph.inputs, *rows.partial_sums]), [value])
     normalised = any(map(rows.sized, tail.constants())) or not tail.read().isdisjoint(rows.counts)
     return "mean" if normalised else COMBINE.get(rows.fact(value).form, "mean")
 

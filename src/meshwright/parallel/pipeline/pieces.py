@@ -17,7 +17,7 @@ from meshwright.ir.stacks import Stack, find_stacks
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Part:
-    """A variable or a slot, or those of its layers from `start` on that one piece holds."""
+    """A variable or an array of optimizer state, or the layers of it that one piece holds."""
 
     path: str
     start: int = 0
@@ -56,12 +56,12 @@ class Partition:
         found: dict[str, tuple[int, set[int]]] = {}
         for cut in self.cuts:
             paths, layer = self._resolve(cut)
-            stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.axes)]
+            stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.dims)]
             for stack in stacks if layer else ():
-                for path, axis in stack.axes.items():
-                    bounds = found.setdefault(path, (axis, {0, stack.length}))[1]
+                for path, dim in stack.dims.items():
+                    bounds = found.setdefault(path, (dim, {0, stack.length}))[1]
                     bounds.add(self._first_stack[path].bound(layer))
-        return {path: Spans(axis, tuple(sorted(at))) for path, (axis, at) in found.items()}
+        return {path: Spans(dim, tuple(sorted(at))) for path, (dim, at) in found.items()}
 
     @functools.cached_property
     def parts(self) -> list[Part]:
@@ -139,7 +139,7 @@ class Partition:
 
     @functools.cached_property
     def _first_stack(self) -> dict[str, Stack]:
-        return {path: stack for stack in reversed(self._stacks) for path in stack.axes}
+        return {path: stack for stack in reversed(self._stacks) for path in stack.dims}
 
     @functools.cached_property
     def _under(self) -> dict[str, set[str]]:
@@ -162,7 +162,7 @@ class Partition:
         match = None if cut in self._under else re.fullmatch(r"(.*)\[(\d+)\]", cut)
         prefix, layer = (match[1], int(match[2])) if match else (cut, 0)
         paths = self._under.get(prefix) or self._under.get(prefix.rstrip("/"), set())
-        stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.axes)]
+        stacks = [stack for stack in self._stacks if not paths.isdisjoint(stack.dims)]
         if not paths:
             known = {*self._under, *(f"{s.name}[{s.length // 2}]" for s in self._stacks)}
             raise Error(

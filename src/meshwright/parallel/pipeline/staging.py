@@ -16,7 +16,7 @@ from meshwright.variables.slots import Slot
 
 @dataclasses.dataclass(frozen=True)
 class Held:
-    """A variable or a slot: its parts in order, with the shape and the stage of each."""
+    """A variable or an array of optimizer state: its parts, with the shape and stage of each."""
 
     spans: Spans | None
     parts: Sequence[Part]
@@ -53,8 +53,8 @@ class Staging:
     def _slot(self, slot: Slot) -> Held:
         owner = None if slot.owner is None else self.variables[slot.owner]
         if owner is not None and (spans := owner.spans):
-            leading = (*owner.shapes[0][: spans.axis], spans.bounds[-1])
-            if slot.shape[: spans.axis + 1] == leading:
+            leading = (*owner.shapes[0][: spans.dim], spans.bounds[-1])
+            if slot.shape[: spans.dim + 1] == leading:
                 return Held(
                     spans, parts_of(slot.path, spans), spans.shapes(slot.shape), owner.stages
                 )

@@ -24,7 +24,7 @@ class TensorAxis:
     mesh: Mesh
     manual: bool
     apply: Apply
-    """Runs a product."""
+    """Runs a matmul."""
 
     @property
     def size(self) -> int:
@@ -38,9 +38,9 @@ class TensorAxis:
         """
         return (TENSOR,) if self.manual else (DATA, TENSOR)
 
-    def scatter(self, term: Any, axis: int) -> Any:
+    def scatter(self, term: Any, dim: int) -> Any:
         """Inside `each`, this device's part of the sum of all devices' terms."""
-        return lax.psum_scatter(term, self.names, scatter_dimension=axis, tiled=True)
+        return lax.psum_scatter(term, self.names, scatter_dimension=dim, tiled=True)
 
     def run(self, op: Op, args: Sequence[Any]) -> list[Any]:
         """Run one of `COLLECTIVES`."""
@@ -51,22 +51,22 @@ class TensorAxis:
         with jax.sharding.use_abstract_mesh(whole.update_axis_types({DATA: AxisType.Manual})):
             return COLLECTIVES[op.name](self, op, *args)
 
-    def lay_out(self, array: Any, axis: int | None, like: Value) -> Any:
-        """Split an array along `axis` alone. Where XLA splits the rows too, they are left to it."""
-        entries: list[Any] = [TENSOR if i == axis else None for i in range(array.ndim)]
+    def lay_out(self, array: Any, dim: int | None, like: Value) -> Any:
+        """Split an array along `dim` alone. Where XLA splits the rows too, they are left to it."""
+        entries: list[Any] = [TENSOR if i == dim else None for i in range(array.ndim)]
         if self.manual:
             return lax.with_sharding_constraint(array, P(*entries))
         if self.mesh.shape[DATA] > 1 and entries:
-            if like.row_axis is not None and like.row_axis == axis:
+            if like.row_dim is not None and like.row_dim == dim:
                 return array
-            rows = like.row_axis or 0
+            rows = like.row_dim or 0
             entries[rows] = entries[rows] or P.UNCONSTRAINED
         return lax.with_sharding_constraint(array, NamedSharding(self.mesh, P(*entries)))
 
     def each(
         self, fn: Callable[..., Any], inputs: Sequence[int | None], output: int | None
     ) -> Callable[..., Any]:
-        """`fn` on each device's parts, given the split axes of its inputs and of its result."""
+        """`fn` on each device's parts, given the split dims of its inputs and of its result."""
         *given, made = (P() if i is None else P(*[None] * i, self.names) for i in (*inputs, output))
         return jax.shard_map(
             fn,
@@ -79,13 +79,13 @@ class TensorAxis:
 
 
 def _relayout(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
-    # With both layouts given, XLA cannot move the exchange to where the array is larger.
+    # With both layouts given, XLA cannot move the collective to where the array is larger.
     for along in dict.fromkeys((op.params["source"], op.params["target"])):
         array = axis.lay_out(array, along, op.inputs[0])
     return [array]
 
 
-def _spread(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+def _gather_copies(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
     source = op.params["source"]
     if source is None or array.shape[source] % axis.size:
         copies = jnp.broadcast_to(axis.lay_out(array, None, op.inputs[0]), op.outputs[0].shape)
@@ -101,23 +101,23 @@ def _own_copy(axis: TensorAxis, op: Op, copies: Any) -> list[Any]:
     return [axis.each(lambda x: x[0], [0], None)(copies)]
 
 
-def _local_product(axis: TensorAxis, op: Op, *args: Any) -> list[Any]:
+def _local_matmul(axis: TensorAxis, op: Op, *args: Any) -> list[Any]:
     work, weight, target = (op.params[key] for key in ("work", "weight", "target"))
     copied = work.inputs[1 - weight] is None
 
-    def product(*parts: Any) -> Any:
+    def matmul(*parts: Any) -> Any:
         own = [x[0] if copied and i != weight else x for i, x in enumerate(parts)]
         (result,) = axis.apply(op.params["op"], own)
         if work.partial:
             return axis.scatter(result, target)
         return result
 
-    # Parts must be equal, so a vocabulary that does not divide is padded for its product.
+    # Parts must be equal, so a vocabulary that does not divide is padded for its matmul.
     arrays = [_padded(x, i, axis.size) for x, i in zip(args, work.inputs, strict=True)]
     for along in dict.fromkeys((op.params["stored"], work.inputs[weight])):
         arrays[weight] = axis.lay_out(arrays[weight], along, op.inputs[weight])
     splits = [0 if copied and i != weight else along for i, along in enumerate(work.inputs)]
-    result = axis.each(product, splits, target)(*arrays)
+    result = axis.each(matmul, splits, target)(*arrays)
     if work.partial:
         return [checkpoint_name(result, SUMMED)]
     return [lax.slice_in_dim(result, 0, op.outputs[0].shape[target], axis=target)]
@@ -145,8 +145,8 @@ def _padded(array: Any, along: int | None, parts: int) -> Any:
 
 
 def _regroup(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
-    """Reorder while the array is split along another axis: two all-to-alls, and no gather."""
-    along, like = op.params["axis"], op.inputs[0]
+    """Reorder while the array is split along another dim: two all-to-alls, and no gather."""
+    along, like = op.params["dim"], op.inputs[0]
     fits = [i for i, n in enumerate(array.shape) if i != along and n % axis.size == 0]
     other = fits[-1] if fits else None
     array = axis.lay_out(axis.lay_out(array, along, like), other, like)
@@ -156,7 +156,7 @@ def _regroup(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
 
 
 def _take_parts(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
-    along, spans = op.params["cut"].axis, op.params["cut"].spans
+    along, spans = op.params["cut"].dim, op.params["cut"].spans
     shares = _by_device(array, along, axis.size)
     parts = [
         lax.slice_in_dim(shares, start // axis.size, stop // axis.size, axis=along + 1)
@@ -174,9 +174,9 @@ def _by_device(array: Any, along: int, parts: int) -> Any:
 
 COLLECTIVES: dict[str, Callable[..., list[Any]]] = {
     "relayout": _relayout,
-    "spread": _spread,
+    "gather_copies": _gather_copies,
     "own_copy": _own_copy,
-    "local_product": _local_product,
+    "local_matmul": _local_matmul,
     "local_lookup": _local_lookup,
     "regroup": _regroup,
     "take_parts": _take_parts,

@@ -1,4 +1,4 @@
-"""Following each axis that a weight makes, until other weights consume it.
+"""Following each dim that a weight makes, until other weights consume it.
 
 The hidden width of an MLP, the heads of attention, a vocabulary and a convolution's channels are
 all such *features*. Nothing here depends on the number of devices, or on a layer's name.
@@ -9,27 +9,27 @@ import math
 from collections.abc import Mapping
 
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import Axes
+from meshwright.ir.ops.dims import Dims
 from meshwright.parallel.tensor.flow import MATMULS, Flow, carried, entering, followed, leaving
 
-Axis = tuple[str, int]
-"""A parameter's path, and one of its axes."""
+ParameterDim = tuple[str, int]
+"""A parameter's path, and one of its dims."""
 
 
 @dataclasses.dataclass(eq=False)
 class Feature:
-    """One axis of the activations, and the axes of parameters that run along it."""
+    """One dim of the activations, and the dims of parameters that run along it."""
 
     order: int
     width: int
     """How many outputs the widest of its makers has."""
-    makers: list[Axis]
+    makers: list[ParameterDim]
     """The weights that make it, or the table whose entries it numbers."""
-    others: list[Axis]
-    """The axes that its makers sum over, or the table's other axes."""
+    others: list[ParameterDim]
+    """The dims that its makers sum over, or the table's other dims."""
     table: bool = False
-    consumers: list[Axis] = dataclasses.field(default_factory=list)
-    followers: list[Axis] = dataclasses.field(default_factory=list)
+    consumers: list[ParameterDim] = dataclasses.field(default_factory=list)
+    followers: list[ParameterDim] = dataclasses.field(default_factory=list)
     """Biases, scales and the like."""
     units: set[int] = dataclasses.field(default_factory=set)
     """The numbers of heads or groups into which it is reshaped."""
@@ -38,11 +38,11 @@ class Feature:
     groups: dict[int, int] = dataclasses.field(default_factory=dict)
     """Those units that are groups of heads, with the number of heads in all."""
     ops: list[Op] = dataclasses.field(default_factory=list)
-    """The operations that run along it, but for products by weights."""
+    """The operations that run along it, but for matmuls by weights."""
     stream: bool = False
     """Whether layers write to it after others have read it, as to a residual stream."""
     compared: bool = False
-    """Whether a product of two activations sums over it."""
+    """Whether a matmul of two activations sums over it."""
     merged: "Feature | None" = None
 
     @property
@@ -74,15 +74,15 @@ class Features:
         self.flow = flow
         self._made: list[Feature] = []
         self._along: dict[Value, dict[int, Feature]] = {}
-        self._sources: dict[Value, dict[int, list[Axis]]] = {
-            value: {axis: [(path, axis)] for axis in range(value.ndim)}
+        self._sources: dict[Value, dict[int, list[ParameterDim]]] = {
+            value: {dim: [(path, dim)] for dim in range(value.ndim)}
             for value, path in parameters.items()
         }
         self._visit(flow.graph)
         self.all = [feature for feature in self._made if feature.merged is None]
 
-    def is_stream(self, value: Value, axis: int) -> bool:
-        feature = self._along.get(value, {}).get(axis)
+    def is_stream(self, value: Value, dim: int) -> bool:
+        feature = self._along.get(value, {}).get(dim)
         return feature is not None and feature.root.stream
 
     def _visit(self, graph: Graph) -> None:
@@ -108,32 +108,32 @@ class Features:
                 self._pass(inner, outer, stacked)
 
     def _pass(self, source: Value, target: Value, shift: int) -> None:
-        for axis, feature in list(self._along.get(source, {}).items()):
-            if axis + shift >= 0:
-                self._along.setdefault(target, {}).setdefault(axis + shift, feature).join(feature)
+        for dim, feature in list(self._along.get(source, {}).items()):
+            if dim + shift >= 0:
+                self._along.setdefault(target, {}).setdefault(dim + shift, feature).join(feature)
         if source in self._sources:
-            moved = {axis + shift: found for axis, found in self._sources[source].items()}
-            self._sources[target] = {axis: found for axis, found in moved.items() if axis >= 0}
+            moved = {dim + shift: found for dim, found in self._sources[source].items()}
+            self._sources[target] = {dim: found for dim, found in moved.items() if dim >= 0}
 
-    def _parameters(self, op: Op, rule: Axes) -> dict[int, list[Axis]]:
-        """The axes of parameters that run along each label."""
-        found: dict[int, list[Axis]] = {}
+    def _parameters(self, op: Op, rule: Dims) -> dict[int, list[ParameterDim]]:
+        """The dims of parameters that run along each label."""
+        found: dict[int, list[ParameterDim]] = {}
         for value, labels in zip(op.inputs, rule.inputs, strict=True):
-            for axis, sources in self._sources.get(value, {}).items():
-                if (label := labels[axis]) is not None:
+            for dim, sources in self._sources.get(value, {}).items():
+                if (label := labels[dim]) is not None:
                     found[label] = list(dict.fromkeys([*found.get(label, ()), *sources]))
         return found
 
-    def _weight(self, op: Op, rule: Axes) -> None:
+    def _weight(self, op: Op, rule: Dims) -> None:
         if found := self._parameters(op, rule):
             for value, labels in zip(op.outputs, rule.outputs, strict=True):
                 self._sources[value] = {i: found[x] for i, x in enumerate(labels) if x in found}
 
-    def _activation(self, op: Op, rule: Axes) -> None:
+    def _activation(self, op: Op, rule: Dims) -> None:
         along: dict[int, Feature] = {}
         for value, labels in zip(op.inputs, rule.inputs, strict=True):
-            for axis, feature in self._along.get(value, {}).items():
-                if (label := labels[axis]) is not None:
+            for dim, feature in self._along.get(value, {}).items():
+                if (label := labels[dim]) is not None:
                     along[label] = along.get(label, feature).join(feature)
         parameters, weight = self._parameters(op, rule), self.flow.weight_of(op)
         for label, feature in list(along.items()):
@@ -148,18 +148,18 @@ class Features:
         if weight is not None:
             along |= self._make(op, rule, weight, parameters)
         for value, labels in zip(op.outputs, rule.outputs, strict=True):
-            if found := {axis: along[x] for axis, x in enumerate(labels) if x in along}:
+            if found := {dim: along[x] for dim, x in enumerate(labels) if x in along}:
                 self._along[value] = found
 
     def _make(
-        self, op: Op, rule: Axes, weight: int, parameters: Mapping[int, list[Axis]]
+        self, op: Op, rule: Dims, weight: int, parameters: Mapping[int, list[ParameterDim]]
     ) -> dict[int, Feature]:
         (out,), (labels,) = op.outputs, rule.outputs
         own = [x for x in rule.inputs[weight] if x is not None and x in parameters]
         made = [x for x in own if x in labels and x not in rule.inputs[1 - weight]]
-        summed = [axis for x in own if x not in labels for axis in parameters[x]]
+        summed = [dim for x in own if x not in labels for dim in parameters[x]]
         if op.name == "gather":
-            others = [axis for x in made for axis in parameters[x]]
+            others = [dim for x in made for dim in parameters[x]]
             if summed:
                 entries = op.inputs[0].shape[op.params["dimension_numbers"].start_index_map[0]]
                 self._new(entries, summed, others).table = True
@@ -172,26 +172,26 @@ class Features:
             and not self._numbers_parts(out, labels.index(label))
         }
 
-    def _numbers_parts(self, value: Value, axis: int) -> bool:
-        """Whether an axis only tells queries from keys and values, or the like."""
+    def _numbers_parts(self, value: Value, dim: int) -> bool:
+        """Whether a dim only tells queries from keys and values, or the like."""
         readers = self.flow.readers.get(value, [])
         if len(readers) == 1 and readers[0].name == "add":  # The bias.
             value = readers[0].outputs[0]
-        return self.flow.takes_apart(value, axis)
+        return self.flow.takes_apart(value, dim)
 
-    def _new(self, width: int, makers: list[Axis], others: list[Axis]) -> Feature:
+    def _new(self, width: int, makers: list[ParameterDim], others: list[ParameterDim]) -> Feature:
         self._made.append(Feature(len(self._made), width, list(makers), list(others)))
         return self._made[-1]
 
-    def _reshaped(self, op: Op, rule: Axes, label: int, feature: Feature) -> bool:
+    def _reshaped(self, op: Op, rule: Dims, label: int, feature: Feature) -> bool:
         """Record what a reshape does to a feature. Returns whether the feature goes on."""
         (before,), (after,) = op.inputs, op.outputs
-        axis = rule.outputs[0].index(label)
-        old, new = before.shape[rule.inputs[0].index(label)], after.shape[axis]
+        dim = rule.outputs[0].index(label)
+        old, new = before.shape[rule.inputs[0].index(label)], after.shape[dim]
         if new < old:
             feature.units.add(new)
-            if axis + 2 < after.ndim and rule.outputs[0][axis + 1] is None:
-                feature.groups[new] = new * after.shape[axis + 1]
+            if dim + 2 < after.ndim and rule.outputs[0][dim + 1] is None:
+                feature.groups[new] = new * after.shape[dim + 1]
         source = self.flow.producers.get(before)
         if new > old and source and source.name == "broadcast_in_dim":
             feature.repeated.add(old)

@@ -1,6 +1,6 @@
-"""What splitting along an axis needs to know of a graph, whatever the number of devices.
+"""What splitting along a dim needs to know of a graph, whatever the number of devices.
 
-The labels are those of `axes`, and some more: these cross an operation at the price of a
+The labels are those of `dims_of`, and some more: these cross an operation at the price of a
 collective, which suits a split over devices but would be wrong for a batch's rows.
 """
 
@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import Axes, Labels, axes
+from meshwright.ir.ops.dims import Dims, Labels, dims_of
 
 MATMULS = ("dot_general", "conv_general_dilated")
 _WEIGHT_INPUTS = {**dict.fromkeys(MATMULS, (0, 1)), "gather": (0,)}
@@ -18,14 +18,14 @@ _TAKE_APART = ("slice", "split", "unstack", "gather", "dynamic_slice")
 _FRESH = -1
 
 Link = tuple[Value, Value, int]
-"""A value outside a body, its counterpart inside, and the stacked axes that the first has more."""
+"""A value outside a body, its counterpart inside, and the stacked dims that the first has more."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
     """An operation's input is several arrays side by side, as from a fused projection."""
 
-    axis: int
+    dim: int
     spans: tuple[tuple[int, int], ...]
     """Where the parts that it takes start and stop."""
 
@@ -66,29 +66,29 @@ class Flow:
                 return weight
         return None
 
-    def takes_apart(self, value: Value, axis: int) -> bool:
-        """Whether the positions along an axis are only ever used one by one."""
+    def takes_apart(self, value: Value, dim: int) -> bool:
+        """Whether the positions along a dim are only ever used one by one."""
 
         def does(op: Op) -> bool:
             if op.name == "transpose":
-                return self.takes_apart(op.outputs[0], op.params["permutation"].index(axis))
+                return self.takes_apart(op.outputs[0], op.params["permutation"].index(dim))
             if op.name not in _TAKE_APART or op.inputs[0] is not value:
                 return False
-            rule = axes(op)
-            single = op.outputs[0].size * value.shape[axis] <= value.size
-            return rule is not None and rule.inputs[0][axis] is None and single
+            rule = dims_of(op)
+            single = op.outputs[0].size * value.shape[dim] <= value.size
+            return rule is not None and rule.inputs[0][dim] is None and single
 
         readers = self.readers.get(value, ())
         return bool(readers) and all(map(does, readers))
 
-    def _rule(self, op: Op) -> Axes | None:
-        rule = axes(op)
+    def _rule(self, op: Op) -> Dims | None:
+        rule = dims_of(op)
         if rule is None:
             return _fused_attention(op) if op.name == "dot_product_attention_fwd_wrapper" else None
         if op.name in _CUTS and (found := _CUTS[op.name](self, op, rule)):
             self.cuts[op], made = found
-            inputs = _labelled(rule.inputs[0], self.cuts[op].axis)
-            return Axes((inputs,), tuple(_labelled(labels, made) for labels in rule.outputs))
+            inputs = _labelled(rule.inputs[0], self.cuts[op].dim)
+            return Dims((inputs,), tuple(_labelled(labels, made) for labels in rule.outputs))
         return _WIDER[op.name](op, rule) if op.name in _WIDER else rule
 
 
@@ -143,66 +143,66 @@ def _reached(graph: Graph, found: set[Value]) -> set[Value]:
     return found
 
 
-def _labelled(labels: Labels, axis: int) -> Labels:
-    return (*labels[:axis], _FRESH, *labels[axis + 1 :])
+def _labelled(labels: Labels, dim: int) -> Labels:
+    return (*labels[:dim], _FRESH, *labels[dim + 1 :])
 
 
 def _spans(sizes: Collection[int]) -> tuple[tuple[int, int], ...]:
     return tuple(itertools.pairwise([0, *itertools.accumulate(map(int, sizes))]))
 
 
-def _split(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
-    axis, sizes = op.params["axis"], op.params["sizes"]
-    return (Cut(axis, _spans(sizes)), axis) if min(sizes) > 1 else None
+def _split(flow: Flow, op: Op, rule: Dims) -> tuple[Cut, int] | None:
+    dim, sizes = op.params["axis"], op.params["sizes"]
+    return (Cut(dim, _spans(sizes)), dim) if min(sizes) > 1 else None
 
 
-def _slice(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
-    changed = [axis for axis, label in enumerate(rule.inputs[0]) if label is None]
+def _slice(flow: Flow, op: Op, rule: Dims) -> tuple[Cut, int] | None:
+    changed = [dim for dim, label in enumerate(rule.inputs[0]) if label is None]
     if len(changed) != 1 or any(stride != 1 for stride in op.params["strides"] or ()):
         return None
-    (axis,) = changed
-    start, stop = op.params["start_indices"][axis], op.params["limit_indices"][axis]
-    return (Cut(axis, ((start, stop),)), axis) if stop - start > 1 else None
+    (dim,) = changed
+    start, stop = op.params["start_indices"][dim], op.params["limit_indices"][dim]
+    return (Cut(dim, ((start, stop),)), dim) if stop - start > 1 else None
 
 
-def _reshape(flow: Flow, op: Op, rule: Axes) -> tuple[Cut, int] | None:
-    """An axis becomes `[parts, heads, ...]`, and the parts are then taken apart."""
+def _reshape(flow: Flow, op: Op, rule: Dims) -> tuple[Cut, int] | None:
+    """A dim becomes `[parts, heads, ...]`, and the parts are then taken apart."""
     (before,), (after,), (labels,) = op.inputs, op.outputs, rule.outputs
-    for axis, label in enumerate(labels[:-1]):
-        if label is None or labels[axis + 1] is not None or after.shape[axis + 1] == 1:
+    for dim, label in enumerate(labels[:-1]):
+        if label is None or labels[dim + 1] is not None or after.shape[dim + 1] == 1:
             continue
-        size, rest = divmod(before.shape[label], after.shape[axis])
-        if size > 1 and not rest and flow.takes_apart(after, axis):
-            return Cut(label, _spans([size] * after.shape[axis])), axis + 1
+        size, rest = divmod(before.shape[label], after.shape[dim])
+        if size > 1 and not rest and flow.takes_apart(after, dim):
+            return Cut(label, _spans([size] * after.shape[dim])), dim + 1
     return None
 
 
-# Each gives the cut, if there is one, and the axis of the outputs along which a part runs.
-_CUTS: dict[str, Callable[[Flow, Op, Axes], tuple[Cut, int] | None]] = {
+# Each gives the cut, if there is one, and the dim of the outputs along which a part runs.
+_CUTS: dict[str, Callable[[Flow, Op, Dims], tuple[Cut, int] | None]] = {
     "split": _split,
     "slice": _slice,
     "reshape": _reshape,
 }
 
 
-def _lookup(op: Op, rule: Axes) -> Axes:
+def _lookup(op: Op, rule: Dims) -> Dims:
     """Each device looks up the entries that it holds, and their results are added."""
     indexed = op.params["dimension_numbers"].start_index_map
     if len(indexed) != 1 or op.params["slice_sizes"][indexed[0]] != 1:
         return rule
-    return Axes((_labelled(rule.inputs[0], indexed[0]), rule.inputs[1]), rule.outputs, "sum")
+    return Dims((_labelled(rule.inputs[0], indexed[0]), rule.inputs[1]), rule.outputs, "sum")
 
 
-def _grouped(op: Op, rule: Axes) -> Axes:
+def _grouped(op: Op, rule: Dims) -> Dims:
     """The groups of a grouped convolution are independent."""
     if op.params["feature_group_count"] == 1:
         return rule
     left, right, out = op.params["dimension_numbers"]
     inputs = (_labelled(rule.inputs[0], left[1]), _labelled(rule.inputs[1], right[0]))
-    return Axes(inputs, (_labelled(rule.outputs[0], out[1]),))
+    return Dims(inputs, (_labelled(rule.outputs[0], out[1]),))
 
 
-def _fused_attention(op: Op) -> Axes:
+def _fused_attention(op: Op) -> Dims:
     """cuDNN's kernel keeps heads apart. Its layout says whether they precede the sequence."""
     heads = (None, 0, None, None) if op.params["layout"] else (None, None, 0, None)
 
@@ -210,7 +210,7 @@ def _fused_attention(op: Op) -> Axes:
         return heads if has_heads and value.ndim == 4 else (None,) * value.ndim
 
     inputs = tuple(labels(value, i < 3) for i, value in enumerate(op.inputs))
-    return Axes(inputs, tuple(labels(value, i == 0) for i, value in enumerate(op.outputs)))
+    return Dims(inputs, tuple(labels(value, i == 0) for i, value in enumerate(op.outputs)))
 
 
 _WIDER = {"gather": _lookup, "conv_general_dilated": _grouped}

@@ -33,11 +33,11 @@ class TensorLayouts:
     notes: tuple[str, ...]
     """What stays replicated, and why."""
     split: Mapping[Value, int]
-    """The values of which a device holds only its share, and the axis."""
+    """The values of which a device holds only its share, and the dim."""
     divided: frozenset[Op]
     """The operations whose work, in both passes, is divided by the degree."""
     collectives: tuple[Collective, ...]
-    """Without recomputation, what is gathered for a product is kept whole for its gradient."""
+    """Without recomputation, what is gathered for a matmul is kept whole for its gradient."""
 
 
 def tensor_layouts(
@@ -68,8 +68,8 @@ def _weights(loss: LossGraph) -> list[str]:
     ]
 
 
-def tensor_axis(spec: P) -> int | None:
-    """The axis that a layout splits over the tensor axis."""
+def tensor_dim(spec: P) -> int | None:
+    """The dim that a layout splits over the tensor axis."""
     return next((i for i, entry in enumerate(axes_of(spec, 0)) if TENSOR in entry), None)
 
 
@@ -84,19 +84,19 @@ class _Planner:
     def _layouts(self, degree: int, pinned: LayoutMap, sequence_parallel: bool) -> TensorLayouts:
         variables = self._loss.variables
         specs = {**self._written, **{path: pinned[path] for path in variables if path in pinned}}
-        fixed = {path: tensor_axis(spec) for path, spec in specs.items()}
+        fixed = {path: tensor_dim(spec) for path, spec in specs.items()}
         shapes = {path: variables[path].shape for path in _weights(self._loss)}
         chosen = choose_splits(self._features.all, shapes, fixed, degree)
         given = {
-            variables[path]: axis
-            for path, axis in {**fixed, **chosen.axes}.items()
-            if axis is not None and axis < variables[path].ndim  # `storage` reports a misfit.
+            variables[path]: dim
+            for path, dim in {**fixed, **chosen.dims}.items()
+            if dim is not None and dim < variables[path].ndim  # A misfit is reported later.
         }
         found = Propagation(self._features, given, degree, sequence_parallel)
         layouts = {
-            path: P(*(TENSOR if i == chosen.axes[path] else None for i in range(len(shape))))
+            path: P(*(TENSOR if i == chosen.dims[path] else None for i in range(len(shape))))
             for path, shape in shapes.items()
-            if path in chosen.axes
+            if path in chosen.dims
         }
         divided = {op for op, work in found.work.items() if work.divided}
         custom = (op for op in found.flow.ops if op.name == "custom")

@@ -2,15 +2,15 @@
 
 Only the edges of a split region are written, and XLA fills in what lies between:
 
-- `relayout`: the same array, moved from the split axis `source` to `target`. `None` is whole.
-- `spread`: a copy of an array for each device, along a new first axis. However many products read
-  the copies, their gradients are added on each device first and cross the network once.
+- `relayout`: the same array, moved from the split dim `source` to `target`. `None` is whole.
+- `gather_copies`: an all-gather that leaves each device a copy, along a new first dim. However many
+  matmuls read the copies, their gradients are added on each device first and reduced once.
 - `own_copy`: one of those copies, as a whole array.
-- `local_product`: each device runs the product `op` on its parts of the inputs. Terms of a sum are
+- `local_matmul`: each device runs the matmul `op` on its parts of the inputs. Terms of a sum are
   added, and scattered along `target`.
 - `local_lookup`: likewise for a table whose entries are split.
 - `regroup`: a fused array reordered so that each device holds its share of every part.
-- `take_parts`: the `op` that cuts such an array, which then needs no exchange.
+- `take_parts`: the `op` that cuts such an array, which then needs no collective.
 """
 
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ from meshwright.parallel.tensor.propagation import Propagation, Work
 
 Spans = tuple[tuple[int, int], ...]
 
-# Reordering an axis of these operations' inputs reorders their output in the same way.
+# Reordering a dim of these operations' inputs reorders their output in the same way.
 _KEEP_ORDER = ELEMENTWISE | {"broadcast_in_dim", "transpose", "reshape", "dot_general"}
-_LOCAL = {"dot_general": "local_product", "gather": "local_lookup"}
+_LOCAL = {"dot_general": "local_matmul", "gather": "local_lookup"}
 
 
 def partition(found: Propagation, *, by_hand: bool) -> Graph:
@@ -40,32 +40,32 @@ class _Partitioner:
         self._cutting: dict[Op, Spans] = {}
         for op in filter(found.regroups, self._flow.cuts):
             if op not in self._cutting:
-                self._plan_cut(op.inputs[0], self._flow.cuts[op].axis)
+                self._plan_cut(op.inputs[0], self._flow.cuts[op].dim)
 
-    def _plan_cut(self, value: Value, axis: int) -> None:
+    def _plan_cut(self, value: Value, dim: int) -> None:
         readers = self._flow.readers[value]
         if not all(map(self._found.regroups, readers)):
             return
         spans = tuple(sorted({span for op in readers for span in self._flow.cuts[op].spans}))
         starts, stops = zip(*spans, strict=True)
-        covered = (*starts, value.shape[axis]) == (0, *stops)
+        covered = (*starts, value.shape[dim]) == (0, *stops)
         if covered and not any(stop % self._found.degree for stop in stops):
             self._cutting |= dict.fromkeys(readers, spans)
-            self._hoist(readers, value, axis, spans)
+            self._hoist(readers, value, dim, spans)
 
-    def _hoist(self, readers: Sequence[Op], value: Value, axis: int, spans: Spans) -> None:
+    def _hoist(self, readers: Sequence[Op], value: Value, dim: int, spans: Spans) -> None:
         """Regroup the weights that make `value` in its place, if they are smaller."""
         op = self._flow.producers.get(value)
         private = value not in self._flow.returned and set(self._flow.readers[value]) == {*readers}
         work = self._found.work.get(op) if op and private and op.name in _KEEP_ORDER else None
-        if op and work and work.made == axis and op not in self._flow.cuts:
+        if op and work and work.made == dim and op not in self._flow.cuts:
             sources = [(v, i) for v, i in zip(op.inputs, work.inputs, strict=True) if i is not None]
-            fit = all(v.size <= value.size and v.shape[i] == value.shape[axis] for v, i in sources)
+            fit = all(v.size <= value.size and v.shape[i] == value.shape[dim] for v, i in sources)
             if fit and len(op.outputs) == 1 and len(dict(sources)) == len(set(sources)):
                 for source, along in sources:
                     self._hoist([op], source, along, spans)
                 return
-        self._regrouped |= {(reader, value): (axis, spans) for reader in readers}
+        self._regrouped |= {(reader, value): (dim, spans) for reader in readers}
 
     def graph(self, graph: Graph) -> Graph:
         writer = _Writer()
@@ -83,8 +83,8 @@ class _Partitioner:
         inputs = list(op.inputs)
         for i, value in enumerate(op.inputs):
             if (op, value) in self._regrouped:
-                axis, spans = self._regrouped[op, value]
-                inputs[i] = writer.add(op, "regroup", value, axis=axis, spans=spans)
+                dim, spans = self._regrouped[op, value]
+                inputs[i] = writer.add(op, "regroup", value, dim=dim, spans=spans)
             elif value in self._whole_weights and work.inputs[i] is not None:
                 # Otherwise XLA splits what makes it, and adds up a whole table's gradient.
                 inputs[i] = writer.add(op, "relayout", value, source=None, target=None)
@@ -93,11 +93,11 @@ class _Partitioner:
             params = {"op": op, "cut": self._flow.cuts[op]}
             writer.ops.append(_instead(op, "take_parts", inputs, op.outputs, params))
         elif weight is not None:
-            self._product(writer, op, work, weight, inputs)
+            self._matmul(writer, op, work, weight, inputs)
         else:
             writer.ops.append(op.replace(inputs=tuple(inputs)))
 
-    def _product(
+    def _matmul(
         self, writer: "_Writer", op: Op, work: Work, weight: int, inputs: list[Value]
     ) -> None:
         split, (out,) = self._found.split, op.outputs
@@ -105,7 +105,7 @@ class _Partitioner:
         # XLA adds up whole results well by itself, but on some platforms never scatters them.
         scatters = work.partial and target is not None
         local = self._by_hand and work.inputs[weight] is not None
-        local &= op.inputs[weight].row_axis is None  # A sum over rows must mask the padding.
+        local &= op.inputs[weight].row_dim is None  # A sum over rows must mask the padding.
         if op.name == "gather":
             local &= scatters and held[1] is None
         else:
@@ -115,7 +115,7 @@ class _Partitioner:
                 if held[i] != needed and not local:
                     inputs[i] = writer.add(op, "relayout", value, source=held[i], target=needed)
             elif needed is None and (local or (self._by_hand and held[i] is not None)):
-                inputs[i] = writer.spread(op, value, held[i], self._found.degree)
+                inputs[i] = writer.gather_copies(op, value, held[i], self._found.degree)
                 if not local:
                     inputs[i] = writer.add(op, "own_copy", inputs[i], _like(value))
             else:
@@ -147,14 +147,14 @@ class _Writer:
             self.ops.append(_instead(reader, name, [value], [self._written[key]], params))
         return self._written[key]
 
-    def spread(self, reader: Op, value: Value, source: int | None, degree: int) -> Value:
-        rows = None if value.row_axis is None else value.row_axis + 1
+    def gather_copies(self, reader: Op, value: Value, source: int | None, degree: int) -> Value:
+        rows = None if value.row_dim is None else value.row_dim + 1
         copies = Value((degree, *value.shape), value.dtype, None, value.weak, rows, value.row_inner)
-        return self.add(reader, "spread", value, copies, source=source)
+        return self.add(reader, "gather_copies", value, copies, source=source)
 
 
 def _like(value: Value) -> Value:
-    return Value(value.shape, value.dtype, None, value.weak, value.row_axis, value.row_inner)
+    return Value(value.shape, value.dtype, None, value.weak, value.row_dim, value.row_inner)
 
 
 def _instead(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from meshwright.frontends.base import is_inexact
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import Axes, Labels
+from meshwright.ir.ops.dims import Dims, Labels
 from meshwright.parallel.tensor.features import Features
 from meshwright.parallel.tensor.flow import carried, entering, followed, leaving
 
@@ -16,7 +16,7 @@ Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """One exchange among the devices of the tensor axis, each time that `op` runs."""
+    """One collective among the devices of the tensor axis, each time that `op` runs."""
 
     kind: Kind
     value: Value
@@ -27,11 +27,11 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """How an operation runs: the axis along which it needs each input split, if any."""
+    """How an operation runs: the dim along which it needs each input split, if any."""
 
     inputs: tuple[int | None, ...]
     made: int | None = None
-    """The axis along which it computes its first output, before any collective."""
+    """The dim along which it computes its first output, before any collective."""
     partial: bool = False
     """Whether each device computes a term of a sum."""
 
@@ -41,7 +41,7 @@ class Work:
 
 
 class Propagation:
-    """Which values are split over `degree` devices, given the split axis of some inputs."""
+    """Which values are split over `degree` devices, given the split dim of some inputs."""
 
     def __init__(
         self, features: Features, given: Mapping[Value, int], degree: int, sequence_parallel: bool
@@ -49,7 +49,7 @@ class Propagation:
         self.flow, self.degree = features.flow, degree
         self._features, self._sequence_parallel = features, sequence_parallel
         self.split = dict(given)
-        """The axis along which each split value lies."""
+        """The dim along which each split value lies."""
         self.work: dict[Op, Work] = {}
         """Every operation that reads or writes a split value."""
         self.sequences: set[Value] = set()
@@ -59,17 +59,17 @@ class Propagation:
             self._backward(op)
 
     def collectives(self) -> list[Collective]:
-        """Every exchange. Operations that need the same one share it."""
+        """Every collective. Operations that need the same one share it."""
         found: dict[tuple[Kind, Value, bool], Collective] = {}
         for op in self.flow.ops:
             if op in self.work:
-                for kind, value, backward in self._exchanges(op, self.work[op]):
+                for kind, value, backward in self._collectives(op, self.work[op]):
                     if not backward or (value in self.flow.learned and is_inexact(value)):
                         key = (kind, value, backward)
                         found.setdefault(key, Collective(kind, value, op, backward))
         return list(found.values())
 
-    def _exchanges(self, op: Op, work: Work) -> Iterator[tuple[Kind, Value, bool]]:
+    def _collectives(self, op: Op, work: Work) -> Iterator[tuple[Kind, Value, bool]]:
         for value, needed in zip(op.inputs, work.inputs, strict=True):
             held = self.split.get(value)
             if needed is None:
@@ -93,9 +93,9 @@ class Propagation:
                 yield from (("all_to_all", value, backward) for backward in (False, True))
 
     def regroups(self, op: Op) -> bool:
-        """Whether `op` cuts a fused array along its split axis, so that parts change devices."""
+        """Whether `op` cuts a fused array along its split dim, so that parts change devices."""
         cut = self.flow.cuts.get(op)
-        return cut is not None and op in self.work and self.work[op].inputs[0] == cut.axis
+        return cut is not None and op in self.work and self.work[op].inputs[0] == cut.dim
 
     def _forward(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -119,15 +119,15 @@ class Propagation:
                 self._pass(inner, outer, stacked)
 
     def _pass(self, source: Value, target: Value, shift: int) -> None:
-        axis = self.split[source] + shift if source in self.split else -1
-        self._set(target, axis if axis >= 0 else None, source in self.sequences)
+        dim = self.split[source] + shift if source in self.split else -1
+        self._set(target, dim if dim >= 0 else None, source in self.sequences)
 
-    def _set(self, value: Value, axis: int | None, sequence: bool) -> None:
+    def _set(self, value: Value, dim: int | None, sequence: bool) -> None:
         self.sequences.discard(value)
-        if axis is None:
+        if dim is None:
             self.split.pop(value, None)
             return
-        self.split[value] = axis
+        self.split[value] = dim
         if sequence:
             self.sequences.add(value)
 
@@ -139,16 +139,16 @@ class Propagation:
             for value in op.outputs:
                 self._set(value, None, False)
             return
-        made = [_axis(labels, label) for labels in rule.outputs]
-        partial = all(axis is None for axis in made)
-        self.work[op] = Work(tuple(_axis(x, label) for x in rule.inputs), made[0], partial)
-        for value, axis in zip(op.outputs, made, strict=True):
-            self._set(value, axis, sequence)
+        made = [_dim(labels, label) for labels in rule.outputs]
+        partial = all(dim is None for dim in made)
+        self.work[op] = Work(tuple(_dim(x, label) for x in rule.inputs), made[0], partial)
+        for value, dim in zip(op.outputs, made, strict=True):
+            self._set(value, dim, sequence)
         out = op.outputs[0]
         if weight is not None and (made[0] is None or self._features.is_stream(out, made[0])):
-            self._set(out, self._sequence_axis(out, rule, weight), True)
+            self._set(out, self._sequence_dim(out, rule, weight), True)
 
-    def _leading(self, op: Op, rule: Axes, weight: int | None) -> tuple[int | None, bool]:
+    def _leading(self, op: Op, rule: Dims, weight: int | None) -> tuple[int | None, bool]:
         """The label along which `op` is divided, and whether that is a sequence."""
         held = [
             (label, value)
@@ -166,44 +166,44 @@ class Propagation:
         label, value = max(held, key=lambda x: (x[1] not in self.sequences, x[1].size))
         return label, value in self.sequences
 
-    def _passes(self, op: Op, rule: Axes, label: int) -> bool:
+    def _passes(self, op: Op, rule: Dims, label: int) -> bool:
         """Whether the devices' parts along a label are parts of the result too."""
         if op.name == "conv_general_dilated" and label in rule.inputs[1]:
             groups = op.params["feature_group_count"]
             return bool(groups == 1 or groups % self.degree == 0)
         if op.name != "reshape":
             return True
-        axis = rule.outputs[0].index(label)
-        size, *inner = op.outputs[0].shape[axis:]
+        dim = rule.outputs[0].index(label)
+        size, *inner = op.outputs[0].shape[dim:]
         if size % self.degree == 0 or size == op.inputs[0].shape[rule.inputs[0].index(label)]:
             return True
         # Fewer groups of heads than devices: XLA splits the heads within a group too.
         return len(inner) > 1 and self.degree % size == 0 and size * inner[0] % self.degree == 0
 
-    def _turned(self, op: Op, rule: Axes, weight: int, label: int) -> int:
-        """A vocabulary that does not divide is stored along the width, and turned for its product.
+    def _turned(self, op: Op, rule: Dims, weight: int, label: int) -> int:
+        """A vocabulary that does not divide is stored along the width, and turned for its matmul.
 
         Otherwise the devices would have to add up the logits, which are far larger.
         """
         own, other = rule.inputs[weight], rule.inputs[1 - weight]
         if op.name != "dot_general" or label in rule.outputs[0] or len(own) != 2:
             return label
-        axis, shape = 1 - own.index(label), op.inputs[weight].shape
-        made = own[axis]
-        arrives_split = self.split.get(op.inputs[1 - weight]) == _axis(other, label)
-        if made is None or made in other or arrives_split or shape[axis] % self.degree == 0:
+        dim, shape = 1 - own.index(label), op.inputs[weight].shape
+        made = own[dim]
+        arrives_split = self.split.get(op.inputs[1 - weight]) == _dim(other, label)
+        if made is None or made in other or arrives_split or shape[dim] % self.degree == 0:
             return label
-        return made if shape[axis] >= shape[1 - axis] else label
+        return made if shape[dim] >= shape[1 - dim] else label
 
-    def _sequence_axis(self, out: Value, rule: Axes, weight: int) -> int | None:
+    def _sequence_dim(self, out: Value, rule: Dims, weight: int) -> int | None:
         """Where a layer's result is split on its way to the next: the sequence, or the rows."""
         if not self._sequence_parallel:
             return None
         own = [x for x in rule.inputs[weight] if x is not None]
-        free = [axis for axis, label in enumerate(rule.outputs[0]) if label not in own]
-        rows = free[0] if out.row_axis is None and free else out.row_axis
-        fits = (axis for axis in free if out.shape[axis] % self.degree == 0)
-        others = [axis for axis in fits if axis != rows or len(free) == 1]
+        free = [dim for dim, label in enumerate(rule.outputs[0]) if label not in own]
+        rows = free[0] if out.row_dim is None and free else out.row_dim
+        fits = (dim for dim in free if out.shape[dim] % self.degree == 0)
+        others = [dim for dim in fits if dim != rows or len(free) == 1]
         return others[0] if others else None
 
     def _backward(self, op: Op) -> None:
@@ -214,19 +214,19 @@ class Propagation:
         (out,), needed = op.outputs, set()
         for reader in self.flow.readers.get(out, ()):
             wanted = self.work[reader].inputs if reader in self.work else itertools.repeat(None)
-            needed |= {axis for v, axis in zip(reader.inputs, wanted, strict=False) if v is out}
-        axis = needed.pop() if len(needed) == 1 and out not in self.flow.returned else None
-        label = None if axis is None else rule.outputs[0][axis]
-        if axis is None or label is None or self.flow.weight_of(op) is not None:
+            needed |= {dim for v, dim in zip(reader.inputs, wanted, strict=False) if v is out}
+        dim = needed.pop() if len(needed) == 1 and out not in self.flow.returned else None
+        label = None if dim is None else rule.outputs[0][dim]
+        if dim is None or label is None or self.flow.weight_of(op) is not None:
             return
-        inputs = tuple(_axis(labels, label) for labels in rule.inputs)
+        inputs = tuple(_dim(labels, label) for labels in rule.inputs)
         sizes = {v.shape[i] for v, i in zip(op.inputs, inputs, strict=True) if i is not None}
         source = self.flow.producers.get(op.inputs[0]) if op.name == "reshape" else None
         repeats = "broadcast_in_dim" in (op.name, source and source.name)
-        same = sizes <= {out.shape[axis]} and out.shape[axis] >= self.degree
+        same = sizes <= {out.shape[dim]} and out.shape[dim] >= self.degree
         if repeats or (same and out not in self.flow.weights):
-            self.split[out], self.work[op] = axis, Work(inputs, axis)
+            self.split[out], self.work[op] = dim, Work(inputs, dim)
 
 
-def _axis(labels: Labels, label: int) -> int | None:
+def _dim(labels: Labels, label: int) -> int | None:
     return labels.index(label) if label in labels else None

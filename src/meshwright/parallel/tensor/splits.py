@@ -1,4 +1,4 @@
-"""Choosing the features to split over the tensor axis, and so each parameter's split axis."""
+"""Choosing the features to split over the tensor axis, and so each parameter's split dim."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from meshwright.errors import listing
 from meshwright.ir.graph import Op
-from meshwright.parallel.tensor.features import Axis, Feature
+from meshwright.parallel.tensor.features import Feature, ParameterDim
 from meshwright.sharding.layouts import Shape
 
 _LISTED_SINGLY = 20
@@ -16,7 +16,7 @@ _LISTED_SINGLY = 20
 _OUTSIDE = (
     "they lie outside the split regions, as norms, positions and the biases after a sum usually do"
 )
-_COMPARED = "a product of two activations sums over their outputs, so it would have to be exchanged"
+_COMPARED = "a matmul of two activations sums over their outputs, so it would need an all-reduce"
 _SHARED = "their outputs meet an axis that is chosen first, as when all heads share one key head"
 _FEW = "each is a table with fewer entries than columns, which is cheaper to repeat than to add up"
 _LAID_OUT = "a pin or a layer lays out the weights that they work with in another way"
@@ -24,8 +24,8 @@ _LAID_OUT = "a pin or a layer lays out the weights that they work with in anothe
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    axes: Mapping[str, int]
-    """The split axis of each parameter that the planner splits."""
+    dims: Mapping[str, int]
+    """The split dim of each parameter that the planner splits."""
     notes: tuple[str, ...]
 
 
@@ -37,21 +37,21 @@ def choose_splits(
 ) -> Splits:
     """Split heads first, then the widest features, which do the most work for each byte sent.
 
-    `fixed` gives the split axis, if any, of the parameters that are already laid out.
+    `fixed` gives the split dim, if any, of the parameters that are already laid out.
     """
     choice = _Choice(shapes, fixed, degree, max((f.width for f in features if f.table), default=0))
 
     def rank(feature: Feature) -> tuple[int, ...]:
-        asked = any(fixed.get(path) == axis for path, axis in feature.makers + feature.consumers)
+        asked = any(fixed.get(path) == dim for path, dim in feature.makers + feature.consumers)
         heads = not feature.compared and any(op.name == "dot_general" for op in feature.ops)
         return feature.stream, not asked, not heads, -feature.width, feature.order
 
     for feature in sorted((feature for feature in features if feature.makers), key=rank):
         choice.consider(feature)
-    axes = {path: axis for path, axis in choice.axes.items() if axis is not None}
+    dims = {path: dim for path, dim in choice.dims.items() if dim is not None}
     whole = collections.defaultdict(list)
     for path in shapes:
-        if path not in axes and path not in fixed:
+        if path not in dims and path not in fixed:
             whole[choice.reasons.get(path, _OUTSIDE)].append(path)
     notes = [
         f"tensor={degree} leaves {_alike(paths, shapes)} replicated: {why}."
@@ -63,7 +63,7 @@ def choose_splits(
         f"makes them. Pad to {size + -size % degree} entries to save that."
         for size, paths in choice.turned.items()
     ]
-    return Splits({path: axis for path, axis in axes.items() if path not in fixed}, tuple(notes))
+    return Splits({path: dim for path, dim in dims.items() if path not in fixed}, tuple(notes))
 
 
 class _Choice:
@@ -72,14 +72,12 @@ class _Choice:
     ) -> None:
         self._shapes, self._fixed, self._degree, self._largest_table = shapes, fixed, degree, table
         self._taken: set[Op] = set()
-        self.axes = dict(fixed)
+        self.dims = dict(fixed)
         self.reasons: dict[str, str] = {}
         self.turned: dict[int, list[str]] = collections.defaultdict(list)
 
     def consider(self, feature: Feature) -> None:
-        makers = [
-            (path, axis) for path, axis in feature.makers if self.axes.get(path, axis) == axis
-        ]
+        makers = [(path, dim) for path, dim in feature.makers if self.dims.get(path, dim) == dim]
         if feature.stream:
             # The stream itself stays whole: what is left of its makers is gathered at once.
             self._split(makers)
@@ -110,7 +108,7 @@ class _Choice:
         units = feature.units - feature.repeated if feature.consumers else feature.units
         return {count for count in units if count % self._degree}
 
-    def _share_heads(self, feature: Feature, members: Sequence[Axis], count: int) -> None:
+    def _share_heads(self, feature: Feature, members: Sequence[ParameterDim], count: int) -> None:
         """Key heads that do not divide are replicated, and the query heads are still split."""
         shared = (
             f"it does not divide the {count} key heads, so each device computes all of them for "
@@ -127,12 +125,12 @@ class _Choice:
             why = f"it does not divide the {count} heads or groups. Choose a tensor that does"
             self._keep(members, why)
 
-    def _turn(self, feature: Feature, members: Sequence[Axis], maker: Axis) -> None:
+    def _turn(self, feature: Feature, members: Sequence[ParameterDim], maker: ParameterDim) -> None:
         """An array cannot be stored in unequal parts, so a vocabulary is stored the other way."""
         (path, _), size = maker, self._size(maker)
         others = [other for other in feature.others if other[0] == path and self._divides(other)]
         if others and not feature.consumers and size >= self._inputs(feature):
-            if path not in self.axes:
+            if path not in self.dims:
                 self.turned[size].append(path)
             self._split(others[:1])
         if feature.consumers:
@@ -144,25 +142,25 @@ class _Choice:
         path = feature.makers[0][0]
         return math.prod(self._size(other) for other in set(feature.others) if other[0] == path)
 
-    def _odd(self, member: Axis) -> str:
+    def _odd(self, member: ParameterDim) -> str:
         size = self._size(member)
         return f"it does not divide the size {size}. Pad that to {size + -size % self._degree}"
 
-    def _size(self, member: Axis) -> int:
+    def _size(self, member: ParameterDim) -> int:
         return self._shapes[member[0]][member[1]]
 
-    def _divides(self, member: Axis) -> bool:
+    def _divides(self, member: ParameterDim) -> bool:
         return self._size(member) % self._degree == 0
 
-    def _split(self, members: Iterable[Axis]) -> None:
+    def _split(self, members: Iterable[ParameterDim]) -> None:
         for member in members:
             if self._divides(member):
-                self.axes.setdefault(*member)
+                self.dims.setdefault(*member)
 
-    def _keep(self, members: Iterable[Axis], why: str) -> None:
+    def _keep(self, members: Iterable[ParameterDim], why: str) -> None:
         for path, _ in members:
-            if path not in self.axes:
-                self.axes[path], self.reasons[path] = None, why
+            if path not in self.dims:
+                self.dims[path], self.reasons[path] = None, why
 
 
 def _alike(paths: Sequence[str], every: Iterable[str]) -> str:

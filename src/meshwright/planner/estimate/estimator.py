@@ -56,8 +56,8 @@ class Estimator:
     def estimate(self, choice: Choice) -> Estimate:
         """With the schedule simulated."""
         passes, transfers = self._piece_times(choice)
-        kept = self.footprint.activations(choice).kept
-        makespan, held = self.footprint.pipeline(choice).simulated(passes, transfers, kept)
+        residuals = self.footprint.activations(choice).residuals
+        makespan, held = self.footprint.pipeline(choice).simulated(passes, transfers, residuals)
         time, bubble = self._time(choice, makespan, passes, transfers)
         kinds = self.footprint.by_kind(choice, held)
         memory = tuple(
@@ -87,23 +87,23 @@ class Estimator:
         self, tensor: int, sequence_parallel: bool, remat: str, share: float, replicas: bool
     ) -> _Passes:
         part = self.load.share(tensor, sequence_parallel)
-        kernels, exchanges = part.kernels(remat), part.exchanges(remat)
+        kernels, collectives = part.kernels(remat), part.collectives(remat)
         layer = self.load.by_layer(part.activations("none"))
         working = (layer[0] + share * layer[1]).max()
-        seconds, is_product = self.rates.kernels(kernels.columns, share, working)
-        products, others = kernels.total(seconds * is_product), kernels.total(seconds * ~is_product)
+        seconds, is_matmul = self.rates.kernels(kernels.columns, share, working)
+        matmuls, others = kernels.total(seconds * is_matmul), kernels.total(seconds * ~is_matmul)
 
-        kinds, fixed, scaled = exchanges.columns
+        kinds, fixed, scaled = collectives.columns
         ring = self.rates.ring(tensor, 1, tensor * (1 + replicas))
         rounds = 1 + (kinds == COLLECTIVES.index("all_reduce"))
         parts = np.where(kinds == COLLECTIVES.index("all_to_all"), tensor, 1)
-        traffic = exchanges.total(rounds * ring.gather((fixed + share * scaled) / parts))
+        traffic = collectives.total(rounds * ring.gather((fixed + share * scaled) / parts))
 
-        each = products + others + traffic
+        each = matmuls + others + traffic
         causes = {
-            "products": products[:AGAIN].sum(),
+            "products": matmuls[:AGAIN].sum(),
             "other operations": others[:AGAIN].sum(),
-            "recomputation": (products + others)[AGAIN].sum(),
+            "recomputation": (matmuls + others)[AGAIN].sum(),
             "tensor traffic": traffic.sum(),
         }
         passes = np.array([each[FORWARD], each[BACKWARD] + each[AGAIN], each[WEIGHTS]])

@@ -27,8 +27,8 @@ class Held(NamedTuple):
 class Activations(NamedTuple):
     """The bytes of one micro-batch."""
 
-    kept: Array
-    """By each piece, for its backward pass."""
+    residuals: Array
+    """What each piece saves for its backward pass."""
     working: Array
     """By each stage, while it runs a layer."""
     handed: Array
@@ -73,7 +73,7 @@ class Footprint:
 
     def rough_peak(self, choice: Choice) -> float:
         """The bytes on the fullest stage, with a formula for the micro-batches in flight."""
-        in_flight = self.pipeline(choice).rough_held(self.activations(choice).kept)
+        in_flight = self.pipeline(choice).rough_held(self.activations(choice).residuals)
         return float(np.sum([*self.by_kind(choice, in_flight).values()], 0).max())
 
     def by_kind(self, choice: Choice, in_flight: Array) -> dict[str, Array]:

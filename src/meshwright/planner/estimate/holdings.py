@@ -28,9 +28,9 @@ class Sizes(NamedTuple):
     cast: Any
     """Copies of parameters in the compute type."""
     read: Any
-    """The parameters as products read them: gathered, and in the compute type."""
+    """The parameters as matmuls read them: gathered, and in the compute type."""
     fresh: Any
-    """A micro-batch's gradients, as products write them."""
+    """A micro-batch's gradients, as matmuls write them."""
     sums: Any
     """A replica's sums of gradients."""
     reduced: Any
@@ -58,7 +58,7 @@ class _Kind:
 class Holdings:
     """A task's variables under one set of layouts, before `shard` adds the data axis.
 
-    It follows `storage` and `staging`, but for each kind of variable and not for each variable.
+    It follows `state_sharding` and `staging`, but once for each kind of variable.
     """
 
     def __init__(self, load: Workload, specs: Mapping[str, P]) -> None:
@@ -66,13 +66,13 @@ class Holdings:
         self._compute = task.task.compute_dtype
         shapes = {path: array.shape for path, array in task.abstract_model.shapes.items()}
         specs = dict.fromkeys(shapes, P()) | dict(specs)
-        stacked = {path: a for stack in find_stacks(load.loss) for path, a in stack.axes.items()}
+        stacked = {path: a for stack in find_stacks(load.loss) for path, a in stack.dims.items()}
         slots = collections.defaultdict(list)
         for slot in task.slots:
             entry = (slot.shape, slot.dtype.itemsize, slot_spec(slot, shapes, specs))
             slots[slot.owner].append(entry)
         self.loose = sum(math.prod(shape) * size for shape, size, _ in slots[None])
-        """The bytes of the slots that belong to no variable, such as counters."""
+        """The bytes of the optimizer state that belongs to no variable, such as counters."""
 
         self._kinds: dict[_Kind, str] = {}
         places: dict[_Kind, Array] = collections.defaultdict(lambda: np.zeros(len(chain.segments)))

@@ -1,4 +1,4 @@
-"""A loss as the kernels that a compiler makes of it: products, and fused runs between them."""
+"""A loss as the kernels that a compiler makes of it: matmuls, and fused runs between them."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -31,8 +31,8 @@ class Work:
     """The segments that run it."""
     times: float
     """How often each of those runs it for one micro-batch."""
-    products: int = 0
-    """FLOPs in products and convolutions."""
+    matmuls: int = 0
+    """FLOPs in matmuls and convolutions."""
     elements: int = 0
     """Other operations."""
     draws: int = 0
@@ -50,8 +50,8 @@ class Work:
         return all(getattr(value.dtype, "itemsize", 4) <= 2 for value in self.op.inputs[:2])
 
     @property
-    def backward_products(self) -> tuple[int, int]:
-        """How many products like the forward one give the inputs' gradients, and the weights'."""
+    def backward_matmuls(self) -> tuple[int, int]:
+        """How many matmuls like the forward one give the inputs' gradients, and the weights'."""
         weights = min(self.weights, 2 if self.op.name in SIDES else 1)
         return min(len(self.gradients), 2 - weights), weights
 
@@ -62,7 +62,7 @@ def works(backward: Backward, data: Collection[Value], made: Mapping[Value, rang
 
 
 class _Fusion:
-    """One graph or body. Fused operations that wait for the same products form one kernel.
+    """One graph or body. Fused operations that wait for the same matmuls form one kernel.
 
     Elementwise work that does not depend on the batch, such as a mask, is done where it is needed.
     """
@@ -157,10 +157,10 @@ class _Fusion:
         return new
 
     def _alone(self, op: Op, index: int, span: range, times: float) -> Work:
-        products, reached = matmul_flops(op), self._reached(op)
+        matmuls, reached = matmul_flops(op), self._reached(op)
         moved = (*(op.outputs if op.name in _LOOK_UPS else op.inputs), *op.outputs)
         gradients = tuple(value for value in reached if value in self._active)
-        amounts = (products, flops(op) - products, 0)
+        amounts = (matmuls, flops(op) - matmuls, 0)
         weights = len(reached) - len(gradients)
         return Work(op, (id(self), ~index), span, times, *amounts, moved, gradients, weights)
 
@@ -180,22 +180,22 @@ def _without_gradient(graph: Graph) -> Backward:
 
 
 Sides = list[list[tuple[int, int]]]
-"""For each side, its axes: each in the left operand (0), the right (1) or the result (2)."""
+"""For each side, its dims: each in the left operand (0), the right (1) or the result (2)."""
 
 
 def _dot_sides(op: Op) -> Sides:
     summed, batch = op.params["dimension_numbers"]
     free = [
-        [(i, axis) for axis in range(op.inputs[i].ndim) if axis not in (*summed[i], *batch[i])]
+        [(i, dim) for dim in range(op.inputs[i].ndim) if dim not in (*summed[i], *batch[i])]
         for i in (0, 1)
     ]
-    return [*free, [(i, axis) for i in (0, 1) for axis in summed[i]]]
+    return [*free, [(i, dim) for i in (0, 1) for dim in summed[i]]]
 
 
 def _conv_sides(op: Op) -> Sides:
     _, kernel, out = op.params["dimension_numbers"]
-    positions = [(2, axis) for axis in (out[0], *out[2:])]
-    return [positions, [(1, kernel[0])], [(1, axis) for axis in kernel[1:]]]
+    positions = [(2, dim) for dim in (out[0], *out[2:])]
+    return [positions, [(1, kernel[0])], [(1, dim) for dim in kernel[1:]]]
 
 
 SIDES = {"dot_general": _dot_sides, "conv_general_dilated": _conv_sides}

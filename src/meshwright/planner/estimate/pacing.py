@@ -26,7 +26,7 @@ class Pipeline:
         return bool(self._built(1).split)
 
     def by_stage(self, pieces: Array) -> Array:
-        """The sums over each stage's pieces, along the last axis."""
+        """The sums over each stage's pieces, along the last dim."""
         return np.asarray(pieces.reshape(*pieces.shape[:-1], self.chunks, self.stages).sum(-2))
 
     def rough_makespan(self, passes: Array, transfers: Array) -> float:

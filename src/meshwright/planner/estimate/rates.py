@@ -45,7 +45,7 @@ class Rates:
         return self.speeds.memory_bandwidth * self._reached(self.traits.stream)
 
     def kernels(self, columns: Array, share: float, working: float) -> tuple[Array, Array]:
-        """The seconds of each row of `Share.kernels`, and whether it is a product.
+        """The seconds of each row of `Share.kernels`, and whether it is a matmul.
 
         A device has `share` of the rows, and passes over `working` bytes between two uses of one.
         """
@@ -53,7 +53,7 @@ class Rates:
         flops, elements, draws, moved = (columns[i] + share * columns[i + 1] for i in (3, 5, 7, 9))
         edges = 1 + traits.edge * (columns[1] + columns[2] / share)
         rate = np.where(half, self.peak(True), self.peak(False)) * self._sustained
-        # Where products are no faster in 16 bits, the other operations are not either.
+        # Where matmuls are no faster in 16 bits, the other operations are not either.
         vector = max(self.peak(True), self.peak(False)) / traits.element
         compute = flops * edges / rate + (elements + draws * traits.draw) / vector
         bandwidth = np.where(flops > 0, 1, traits.fused / traits.stream) * self.bandwidth
@@ -66,7 +66,7 @@ class Rates:
     def _sustained(self) -> float:
         if not self.speeds.products:
             return self._reached(self.speeds.sustained)
-        # The largest measured product has edges too.
+        # The largest measured matmul has edges too.
         return self.traits.probed * (1 + 3 * self.traits.edge / self.speeds.products[-1][0])
 
     def ring(self, devices: int, stride: int, stage: int) -> Ring:

@@ -28,7 +28,7 @@ Amount = tuple[float, float]
 
 FORWARD, BACKWARD, WEIGHTS, AGAIN = PHASES = range(4)
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-# The sides that are assumed of a kernel whose products we cannot see, such as fused attention.
+# The sides that are assumed of a kernel whose matmuls we cannot see, such as fused attention.
 _OPAQUE_SIDE = 128
 
 
@@ -67,22 +67,22 @@ class Workload:
         self.loss = task.loss_graph(task.example, True)
         self.chain = chain_of(self.loss)
         self.backward = functools.cache(self._backward)
-        self.kept = functools.cache(self._kept)
+        self.residuals = functools.cache(self._residuals)
         self.recomputed = functools.cache(self._recomputed)
         self.share = functools.cache(functools.partial(Share, self))
-        self.row_axis = functools.cache(self._row_axis)
+        self.row_dim = functools.cache(self._row_dim)
         self.works = works(self.backward("none"), self.loss.leaves, self.chain.made)
         analysis = example_analysis(task)
         self._rows = analysis.rows if analysis.whole is self.loss else None
 
     @functools.cached_property
     def flops(self) -> dict[bool, float]:
-        """The products of both passes for the whole batch, by whether they are in 16 bits."""
+        """The matmuls of both passes for the whole batch, by whether they are in 16 bits."""
         found = {False: 0.0, True: 0.0}
         for work in self.works:
-            if work.products:
-                passes = 1 + sum(work.backward_products)
-                found[work.half] += work.products * passes * work.times * len(work.span)
+            if work.matmuls:
+                passes = 1 + sum(work.backward_matmuls)
+                found[work.half] += work.matmuls * passes * work.times * len(work.span)
         return found
 
     @functools.cached_property
@@ -93,7 +93,7 @@ class Workload:
         return float(sum(self.flops.values()) + 3 * others + 100 * weights)
 
     def by_layer(self, segments: Array) -> Array:
-        """For each segment, along the last axis, the sum over the layer that it is part of."""
+        """For each segment, along the last dim, the sum over the layer that it is part of."""
         lengths = np.diff([*self.chain.layers, segments.shape[-1]])
         return np.repeat(np.add.reduceat(segments, self.chain.layers, -1), lengths, -1)
 
@@ -116,16 +116,16 @@ class Workload:
         trained = [loss.variables[path] for path in loss.trained]
         return reverse(rematerialize(loss.backbone(), remat), trained, [loss.loss])
 
-    def _kept(self, remat: str) -> list[tuple[Residual, range]]:
+    def _residuals(self, remat: str) -> list[tuple[Residual, range]]:
         made, found = self.chain.made, []
         for item in residuals_of(self.backward(remat), self.loss.leaves, Counter()):
             near = (*(item.ops[0].outputs if item.ops else ()), item.value)
             found.append((item, next((made[v] for v in near if v in made), range(1))))
         return found
 
-    def _row_axis(self, value: Value) -> int | None:
+    def _row_dim(self, value: Value) -> int | None:
         if self._rows is not None:
-            return self._rows.axis(value)
+            return self._rows.dim(value)
         # The loss takes only this many rows, so no second trace can show where they are.
         divides = value.shape and value.shape[0] % self.task.example.rows == 0
         return 0 if divides and value in self._on_batch else None
@@ -146,15 +146,15 @@ class Share:
             workload.task, tensor, workload.pinned, sequence_parallel
         )
         self.kernels = functools.cache(self._kernels)
-        self.exchanges = functools.cache(self._exchanges)
+        self.collectives = functools.cache(self._collectives)
         self.activations = functools.cache(self._activations)
 
     def nbytes(self, values: Iterable[Value]) -> Amount:
         """The bytes of these values on a device."""
-        found, split, row_axis = [0.0, 0.0], self.layouts.split, self._load.row_axis
+        found, split, row_dim = [0.0, 0.0], self.layouts.split, self._load.row_dim
         for value in values:
             parts = self._tensor if value in split else 1
-            found[row_axis(value) is not None] += value.nbytes / parts
+            found[row_dim(value) is not None] += value.nbytes / parts
         return found[0], found[1]
 
     @functools.cached_property
@@ -171,17 +171,17 @@ class Share:
         """For each segment, the `Amount` that the weights' gradients need if they are put off."""
         found = np.zeros((self._segments, 2))
         for work in self._load.works:
-            if work.products and work.weights:
+            if work.matmuls and work.weights:
                 size = self.nbytes((*work.gradients, *work.op.outputs))
                 found[work.span.start : work.span.stop] += np.multiply(size, work.times)
         return found.T
 
     def _activations(self, remat: str) -> Array:
         """For each segment, the `Amount` that it keeps for the backward pass."""
-        # A product keeps its input as it read it, so what is gathered for one is kept whole.
+        # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
         gathered = {x.value for x in self._gathers} if remat == "none" else set()
         found = np.zeros((self._segments, 2))
-        for item, span in self._load.kept(remat):
+        for item, span in self._load.residuals(remat):
             copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
             found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
         return found.T
@@ -197,14 +197,14 @@ class Share:
         found = []
         for work in self._load.works:
             op = work.op
-            rows = any(self._load.row_axis(v) is not None for v in (*op.outputs, *op.inputs))
+            rows = any(self._load.row_dim(v) is not None for v in (*op.outputs, *op.inputs))
             divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
             part = 1 / self._tensor if divided else 1
             fixed, scaled = (0, part) if rows else (part, 0)
-            counts = (work.products, work.elements, work.draws)
+            counts = (work.matmuls, work.elements, work.draws)
             amounts = [x for count in counts for x in (count * fixed, count * scaled)]
-            sides = self._inverse_sides(op) if work.products else (0, 0)
-            half = bool(work.products) and work.half
+            sides = self._inverse_sides(op) if work.matmuls else (0, 0)
+            half = bool(work.matmuls) and work.half
             found.append((half, *sides, *amounts, *self.nbytes(work.moved)))
         return found
 
@@ -215,8 +215,8 @@ class Share:
         rows = []
         for work, amounts in zip(self._load.works, self._amounts, strict=True):
             repeated = again is None or work.op.outputs[0] in again
-            if work.products:
-                counts = (1, *work.backward_products, repeated)
+            if work.matmuls:
+                counts = (1, *work.backward_matmuls, repeated)
                 rows += [(i, work.span, work.times * n, amounts) for i, n in enumerate(counts) if n]
                 continue
             for phase in (FORWARD, AGAIN) if repeated else (FORWARD,):
@@ -229,41 +229,41 @@ class Share:
             rows.append((phase, span, times, tuple(map(sum, zip(*parts, strict=True)))))
         return Table.of(rows, 11, self._segments)
 
-    def _exchanges(self, remat: str) -> Table:
+    def _collectives(self, remat: str) -> Table:
         """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
         again, rows = self._load.recomputed(remat), []
         places = {work.op: work for work in self._load.works}
-        for exchange in self.layouts.collectives:
-            op, value = exchange.op, exchange.value
+        for collective in self.layouts.collectives:
+            op, value = collective.op, collective.value
             work = places.get(op) or self._neighbours.get(value)
             span = work.span if work else self._load.chain.made.get(value, range(1))
             times = work.times if work else 1 / len(span)
-            size = (value.nbytes, 0) if self._load.row_axis(value) is None else (0, value.nbytes)
-            columns = (COLLECTIVES.index(exchange.kind), *size)
-            rows.append((BACKWARD if exchange.backward else FORWARD, span, times, columns))
-            if not exchange.backward and (again is None or value in again):
+            size = (value.nbytes, 0) if self._load.row_dim(value) is None else (0, value.nbytes)
+            columns = (COLLECTIVES.index(collective.kind), *size)
+            rows.append((BACKWARD if collective.backward else FORWARD, span, times, columns))
+            if not collective.backward and (again is None or value in again):
                 rows.append((AGAIN, span, times, columns))
         return Table.of(rows, 3, self._segments)
 
     @functools.cached_property
     def _neighbours(self) -> dict[Value, Work]:
-        """For an exchange whose own operation is free, a work that runs as often."""
+        """For a collective whose own operation is free, a work that runs as often."""
         return {v: work for work in self._load.works for v in (*work.op.inputs, *work.op.outputs)}
 
     def _inverse_sides(self, op: Op) -> Amount:
-        """The sum of 1/side over a product's three sides. One of them may hold the rows."""
+        """The sum of 1/side over a matmul's three sides. One of them may hold the rows."""
         if op.name not in SIDES:
             return 1 / _OPAQUE_SIDE, 0
         values, sides = (*op.inputs[:2], op.outputs[0]), SIDES[op.name](op)
         split, halved = self.layouts.split, None
         if op in self.layouts.divided:
-            # The weight's layout tells how the work is divided. The others may be exchanged.
-            ranked = sorted(range(3), key=lambda i: self._load.row_axis(values[i]) is not None)
+            # The weight's layout tells how the work is divided. The others may be gathered.
+            ranked = sorted(range(3), key=lambda i: self._load.row_dim(values[i]) is not None)
             halved = next(((i, split[values[i]]) for i in ranked if values[i] in split), None)
         found = [0.0, 0.0]
-        for axes in sides:
-            first = axes[0][0] if axes else 0
-            size = math.prod(values[i].shape[axis] for i, axis in axes if i == first)
-            rows = any(self._load.row_axis(values[i]) == axis for i, axis in axes)
-            found[rows] += (self._tensor if halved in axes else 1) / max(size, 1)
+        for dims in sides:
+            first = dims[0][0] if dims else 0
+            size = math.prod(values[i].shape[dim] for i, dim in dims if i == first)
+            rows = any(self._load.row_dim(values[i]) == dim for i, dim in dims)
+            found[rows] += (self._tensor if halved in dims else 1) / max(size, 1)
         return found[0], found[1]

@@ -37,7 +37,7 @@ from meshwright.sharding.placement import place
 from meshwright.task import TracedTask
 
 Target = int | tuple[Holdings, str]
-"""Where an output goes: whole to a stage, or to where a variable or a slot is kept."""
+"""Where an output goes: whole to a stage, or to where a variable or optimizer state is stored."""
 Closing = Literal["evaluation", "step", "probe"]
 
 
@@ -70,14 +70,14 @@ class Argument:
     """For each part that is given up, the identity of its holdings and the part."""
 
     @classmethod
-    def kept(
+    def stored(
         cls,
         holdings: Holdings,
         paths: Sequence[str],
         shapes: Mapping[str, Any],
         donated: Callable[[str], bool] = lambda path: False,
     ) -> "Argument":
-        """Arrays that lie where these variables or slots do."""
+        """Arrays that lie where these variables, or this optimizer state, do."""
         parts = holdings.of(paths)
         return cls(
             [shapes[path] for path in paths],
@@ -123,15 +123,18 @@ def across(
 
 
 def opening(pipeline: Pipeline, split: Split, wanted: Sequence[tuple[str, int, int]]) -> Phased:
-    """From `(*variables, controls, *leaves)` to each wanted `("count" or "seed", index, stage)`."""
+    """From `(*variables, controls, *leaves)` to each wanted `(kind, index, stage)`.
+
+    A kind is "count", or "cotangent" for that of a partial sum.
+    """
 
     def head(variables: list[Any], batch: list[Any]) -> list[Any]:
         given = _given(pipeline, split, variables, batch)
         found = {"count": dict(enumerate(given[len(given) - len(split.counts) :]))}
-        if any(kind == "seed" for kind, _, _ in wanted):
+        if any(kind == "cotangent" for kind, _, _ in wanted):
             scale = guard.loss_scale(split.whole, batch[0])
-            seeds = partial_sums.cotangents(split, Interpreter(), given, scale)
-            found["seed"] = dict(zip(split.differentiated, seeds, strict=True))
+            cotangents = partial_sums.cotangents(split, Interpreter(), given, scale)
+            found["cotangent"] = dict(zip(split.differentiated, cotangents, strict=True))
         return [found[kind][index] for kind, index, _ in wanted]
 
     arguments = _loss_arguments(pipeline, split, replaced=())
@@ -141,10 +144,10 @@ def opening(pipeline: Pipeline, split: Split, wanted: Sequence[tuple[str, int, i
 def closing(
     pipeline: Pipeline, microbatching: MicrobatchProgram, partials: Argument, kind: Closing
 ) -> Phased:
-    """From `(*variables, controls, *leaves, *ledgers)` to the results for each of the speakers.
+    """From `(*variables, controls, *leaves, *partials)` to the results for each of the speakers.
 
     A step and a probe also take `(*gradients, *slots, *new state, last_kept)`. After its results,
-    a step returns the weights, the slots, the state and whether it was kept.
+    a step returns the weights, the optimizer state, the model's state and whether it was kept.
     """
     task, split, speakers = pipeline.task, microbatching.split, pipeline.stages.speakers
     index = {path: i for i, path in enumerate(split.whole.paths)}
@@ -152,12 +155,12 @@ def closing(
     changed = split.whole.changed
 
     def tail(
-        variables: list[Any], batch: list[Any], pages: list[Any], *rest: list[Any]
+        variables: list[Any], batch: list[Any], stacks: list[Any], *rest: list[Any]
     ) -> list[Any]:
-        count = len(split.totals)
+        count = len(split.partial_sums)
         combined = [
-            partial_sums.combine(total, pages[i::count], microbatching.groups)
-            for i, total in enumerate(split.totals)
+            partial_sums.combine(partial, stacks[i::count], microbatching.groups)
+            for i, partial in enumerate(split.partial_sums)
         ]
         given = _given(pipeline, split, variables, batch)
         scale = guard.loss_scale(split.whole, batch[0])
@@ -184,9 +187,9 @@ def closing(
     if kind != "evaluation":
         sums = {path: Value(x.shape, partial_sums.wide(x.dtype)) for path, x in shapes.items()}
         arguments += [
-            Argument.kept(pipeline.variables, task.trained, sums),
-            Argument.kept(pipeline.slots, list(slots), slots, lambda path: kind == "step"),
-            Argument.kept(pipeline.variables, changed, shapes),
+            Argument.stored(pipeline.variables, task.trained, sums),
+            Argument.stored(pipeline.slots, list(slots), slots, lambda path: kind == "step"),
+            Argument.stored(pipeline.variables, changed, shapes),
             Argument.whole([Value((), np.dtype(bool))], [0]),
         ]
     if kind == "step":
@@ -211,7 +214,7 @@ def _loss_arguments(pipeline: Pipeline, split: Split, replaced: Sequence[str]) -
     shapes = pipeline.task.abstract_model.shapes
     batch = [Value.like(guard.Controls(0).packed()), *split.whole.batch.leaves]
     return [
-        Argument.kept(variables, split.whole.paths, shapes, alone.__contains__),
+        Argument.stored(variables, split.whole.paths, shapes, alone.__contains__),
         Argument.whole(batch, [None] * len(batch)),
     ]
 

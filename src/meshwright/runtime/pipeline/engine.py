@@ -54,7 +54,7 @@ class Pipelined:
 
         first_slots = across(
             lambda weights: initial_slots(task, weights),
-            [Argument.kept(self.variables, task.trained, task.abstract_model.shapes)],
+            [Argument.stored(self.variables, task.trained, task.abstract_model.shapes)],
             [(self.slots, path) for path in self.slots],
             stages,
         )
@@ -88,11 +88,11 @@ def _check_parts(path: str, held: Held, sharding: StateSharding) -> None:
 
 
 def for_parts(spec: P, held: Held) -> P:
-    """A slot's layout, less any split of the axis along which the stages share it out."""
+    """The layout of optimizer state, less any split of the dim that the stages share out."""
     if held.spans is None:
         return spec
     split = axes_of(spec, len(held.shapes[0]))
-    split[held.spans.axis] = ()
+    split[held.spans.dim] = ()
     return spec_of(split)
 
 

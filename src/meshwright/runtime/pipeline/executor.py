@@ -61,14 +61,14 @@ class _Run:
             self._sums.setdefault(key, sums)
         self._inbox: dict[tuple[int, int], dict[Value, Any]] = collections.defaultdict(dict)
         self._back: dict[tuple[int, Value], list[Any]] = collections.defaultdict(list)
-        self._saved: dict[tuple[int, int], Any] = {}
+        self._residuals: dict[tuple[int, int], Any] = {}
 
     def forward(self, action: Action) -> None:
         number, index = action.microbatch, action.piece
         programs, stage = self._prepared.programs_of(number), index % self._count
         each, inbox = programs[index], self._inbox.pop((number, index), {})
         self._stages.make_room(stage)
-        token, state, sent, saved, self._partials[each] = each.forward(
+        token, state, sent, residuals, self._partials[each] = each.forward(
             self._fixed[each],
             [self._state[index, part] for part in each.piece.written],
             np.array([self._controls.step, number], np.uint32),
@@ -80,7 +80,7 @@ class _Run:
         self._stages.queued(stage, token)
         self._state |= {(index, p): x for p, x in zip(each.piece.written, state, strict=True)}
         if self._prepared.train:
-            self._saved[number, index] = saved
+            self._residuals[number, index] = residuals
         arrays = dict(zip(each.piece.sent, sent, strict=True))
         for reader in range(index + 1, len(programs)) if arrays else ():
             if values := [value for value in programs[reader].piece.received if value in arrays]:
@@ -93,22 +93,22 @@ class _Run:
         programs, stage = self._prepared.programs_of(number), index % self._count
         each = programs[index]
         key = index, tuple(each.trained)
-        seeds = {i: self._opened.get(("seed", i, stage)) for i in each.piece.results}
-        shared = self._fixed[each], seeds
-        saved = self._saved.pop((number, index))
+        sum_cotangents = {i: self._opened.get(("cotangent", i, stage)) for i in each.piece.results}
+        shared = self._fixed[each], sum_cotangents
+        residuals = self._residuals.pop((number, index))
         self._stages.make_room(stage)
         if action.kind == "weights":
             token, returned, _, self._sums[key] = each.weights_only(
-                *shared, *saved, self._sums[key]
+                *shared, *residuals, self._sums[key]
             )
         else:
             back = [self._back.pop((number, value), []) for value in each.piece.sent]
             if (number, index) in self._prepared.split:
-                token, returned, handed, _ = each.inputs_only(*shared, saved, back, [], [])
-                self._saved[number, index] = saved, back, handed
+                token, returned, handed, _ = each.inputs_only(*shared, residuals, back, [], [])
+                self._residuals[number, index] = residuals, back, handed
             else:
                 token, returned, _, self._sums[key] = each.backward(
-                    *shared, saved, back, [], self._sums[key]
+                    *shared, residuals, back, [], self._sums[key]
                 )
         self._stages.queued(stage, token)
         arrays = dict(zip(each.returned, returned, strict=False))
@@ -121,12 +121,12 @@ class _Run:
     def finish(self) -> list[jax.Array]:
         """The loss's tail and, in training, the update."""
         prepared, pipeline, variables = self._prepared, self._pipeline, self._pipeline.variables
-        pages = {
-            (each.group.first, total): page
+        stacks = {
+            (each.group.first, index): stack
             for each, partials in self._partials.items()
-            for total, page in zip(each.piece.results, partials, strict=True)
+            for index, stack in zip(each.piece.results, partials, strict=True)
         }
-        args = [*self._inputs, *(pages[key] for key in sorted(pages))]
+        args = [*self._inputs, *(stacks[key] for key in sorted(stacks))]
         split, mode = prepared.microbatching.split, self._controls.mode
         kind: Closing = "probe" if mode == Mode.PROBE else "step"
         kind = kind if prepared.train else "evaluation"
@@ -204,12 +204,12 @@ class _Run:
         rows = np.minimum(np.arange(group.padded), group.rows - 1) * len(self._prepared.group_of)
         picks = np.arange(group.first, group.first + group.count)[:, None] + rows
         for i in each.piece.given:
-            if (axis := each.dealt_axes.get(i)) is not None:
-                stack = leaves[i - 1][(slice(None),) * axis + (picks,)]
-                stack = stack.transpose(axis, *range(axis), *range(axis + 1, stack.ndim))
+            if (dim := each.dealt_dims.get(i)) is not None:
+                stack = leaves[i - 1][(slice(None),) * dim + (picks,)]
+                stack = stack.transpose(dim, *range(dim), *range(dim + 1, stack.ndim))
                 splits = group.padded % self._pipeline.plan.data == 0
                 dealt[i] = place(
-                    stack, self._stages.layout(stage, rows_spec(axis + 1 if splits else None))
+                    stack, self._stages.layout(stage, rows_spec(dim + 1 if splits else None))
                 )
             elif i > len(leaves):
                 whole[i] = self._opened["count", i - 1 - len(leaves), stage]

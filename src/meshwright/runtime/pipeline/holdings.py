@@ -19,7 +19,7 @@ from meshwright.sharding.placement import local_copy
 
 
 class Holdings(Mapping[str, jax.Array]):
-    """The variables, or the slots, in their parts. By path it gives each as one array."""
+    """The variables, or the optimizer state, in parts. By path it gives each as one array."""
 
     def __init__(self, held: Mapping[str, Held], specs: Mapping[str, P], stages: Stages) -> None:
         self.held, self.specs, self._stages = held, specs, stages
@@ -54,7 +54,7 @@ class Holdings(Mapping[str, jax.Array]):
     def portions(self, kind: str) -> dict[Portion, jax.Array]:
         """Each part, by its place in the whole array."""
         return {
-            Portion(kind, path, held.spans.axis if held.spans else 0, part.start): self.parts[part]
+            Portion(kind, path, held.spans.dim if held.spans else 0, part.start): self.parts[part]
             for path, held in self.held.items()
             for part in held.parts
         }
@@ -66,7 +66,7 @@ class Holdings(Mapping[str, jax.Array]):
         """The whole array on this process. Every process must call this."""
         held = self.held[path]
         parts = [local_copy(self._stages.everywhere(self.parts[part])) for part in held.parts]
-        return jnp.concatenate(parts, held.spans.axis) if held.spans else parts[0]
+        return jnp.concatenate(parts, held.spans.dim) if held.spans else parts[0]
 
     def __getitem__(self, path: str) -> jax.Array:
         """A stack that is cut unevenly has no layout in JAX, so it comes as a copy."""
@@ -78,9 +78,9 @@ class Holdings(Mapping[str, jax.Array]):
             return self.copy(path)
         meshes = [self._stages.meshes[stage] for stage in held.stages]
         mesh = Mesh(np.stack([m.devices for m in meshes]), ("stage", *meshes[0].axis_names))
-        axis, shape = held.spans.axis, list(held.shapes[0])
+        dim, shape = held.spans.dim, list(held.shapes[0])
         split = axes_of(self.specs[path], len(shape))
-        shape[axis], split[axis] = held.spans.bounds[-1], ("stage", *split[axis])
+        shape[dim], split[dim] = held.spans.bounds[-1], ("stage", *split[dim])
         shards = [shard.data for array in arrays for shard in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(
             tuple(shape), NamedSharding(mesh, spec_of(split)), shards, dtype=arrays[0].dtype

@@ -92,7 +92,7 @@ class Phased:
             for value, source in zip(graph.inputs, phase.sources, strict=True)
         ]
         # JAX hands donated inputs to outputs of their shape in order, so both must be in one order.
-        # Otherwise a weight lands in a slot's memory, and XLA copies both.
+        # Otherwise a weight lands in the optimizer state's memory, and XLA copies both.
         donors = {
             i: self._donors[i]
             for i in phase.results

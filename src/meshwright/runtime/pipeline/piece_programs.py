@@ -1,6 +1,6 @@
 """The compiled programs of one piece of a pipeline, for micro-batches of one size.
 
-Every array that belongs to a micro-batch has a leading axis with an entry for each replica that
+Every array that belongs to a micro-batch has a leading dim with an entry for each replica that
 runs by itself. So has a piece's sum of gradients, which is reduced only when the step ends.
 """
 
@@ -70,19 +70,19 @@ class PiecePrograms:
         return [value for value in self.piece.received if value in self.active]
 
     def empty(self) -> tuple[list[Any], list[Any]]:
-        """Zeros for the sums of its gradients, and for a ledger of each of its shares."""
+        """Zeros for the sums of its gradients, and for each of its partial sums."""
         return self._empty()  # type: ignore[no-any-return]
 
     @functools.cached_property
     def forward(self) -> Callable[..., Any]:
-        """`(fixed, state, numbers, whole, dealt, received, ledger)` to
-        `(token, state, sent, saved, ledger)`.
+        """`(fixed, state, numbers, whole, dealt, received, partials)` to
+        `(token, state, sent, residuals, partials)`.
 
         `numbers` holds the step and the micro-batch. `whole` and `dealt` are what is `given`, by
         index: the second has the group's micro-batches stacked.
         """
         piece, graph = self.piece, self._passes.forward
-        totals = [self.microbatching.split.totals[i] for i in piece.results]
+        sums = [self.microbatching.split.partial_sums[i] for i in piece.results]
 
         def run(replica: Any, shared: Any, dealt: Any, received: Any, partials: Any) -> Any:
             fixed, state, (step, number), whole = shared
@@ -92,18 +92,18 @@ class PiecePrograms:
             current = dict(zip(piece.written, state, strict=True))
             read = [current[part] for part in piece.parts if part in current]
             args = [*fixed, replica, *read, *(given[i] for i in piece.given), *_own(received)]
-            sent, shares, state, saved = _groups(
-                Interpreter()(graph, args), len(piece.sent), len(totals), len(state)
+            sent, shares, state, residuals = _groups(
+                Interpreter()(graph, args), len(piece.sent), len(sums), len(state)
             )
             rows = self.microbatching.rows(self.group)
             partials = [
-                lax.dynamic_update_index_in_dim(page, as_share(total, share, rows), at, 0)
-                for page, total, share in zip(partials, totals, shares, strict=True)
+                lax.dynamic_update_index_in_dim(stack, as_share(partial, share, rows), at, 0)
+                for stack, partial, share in zip(partials, sums, shares, strict=True)
             ]
-            return state, _stacked(sent), _stacked(saved), partials
+            return state, _stacked(sent), _stacked(residuals), partials
 
-        dealt = {i: rows_spec(axis + 1) for i, axis in self.dealt_axes.items()}
-        spread = self._spread(
+        dealt = {i: rows_spec(dim + 1) for i, dim in self.dealt_dims.items()}
+        mapped = self._manual(
             run, (P(), dealt, P(DATA), rows_spec(1)), (P(), P(DATA), P(DATA), rows_spec(1))
         )
         state = [self._layout(self.sharding.variables[part.path]) for part in piece.written]
@@ -112,7 +112,7 @@ class PiecePrograms:
         def forward(*args: Any) -> Any:
             *shared, dealt, received, partials = args
             arrived = list(map(self._arrived, piece.received, received))
-            return _TOKEN, *spread(shared, dealt, arrived, partials)
+            return _TOKEN, *mapped(shared, dealt, arrived, partials)
 
         return self._jit(
             forward,
@@ -121,19 +121,20 @@ class PiecePrograms:
         )
 
     @functools.cached_property
-    def dealt_axes(self) -> dict[int, int]:
-        """The row axis of each array of the batch that it is given and that has rows."""
+    def dealt_dims(self) -> dict[int, int]:
+        """The row dim of each array of the batch that it is given and that has rows."""
         leaves = enumerate(self.microbatching.split.whole.batch.leaves, start=1)
-        axes = {i: leaf.row_axis for i, leaf in leaves if i in self.piece.given}
-        return {i: axis for i, axis in axes.items() if axis is not None}
+        dims = {i: leaf.row_axis for i, leaf in leaves if i in self.piece.given}
+        return {i: dim for i, dim in dims.items() if dim is not None}
 
     @functools.cached_property
     def backward(self) -> Callable[..., Any]:
         """The whole backward pass. Like its two halves, it maps
-        `(fixed, seeds, saved, cotangents, handed, sums)` to `(token, returned, handed, sums)`.
+        `(fixed, sum_cotangents, residuals, cotangents, handed, sums)` to
+        `(token, returned, handed, sums)`.
 
-        `seeds` has the cotangents of the totals, by index. `cotangents` has, for each sent value,
-        a list of those that came back.
+        `sum_cotangents` has the cotangents of the partial sums, by index. `cotangents` has, for
+        each sent value, a list of those that came back.
         """
         return self._backward("whole")
 
@@ -155,9 +156,9 @@ class PiecePrograms:
         def run(replica: Any, sums: list[Any]) -> list[Any]:
             return reduce_gradients(_own(sums), specs, self.mesh) if self._local else _own(sums)
 
-        spread = self._spread(run, (P(DATA),), [reduced_spec(spec) for spec in specs])
+        mapped = self._manual(run, (P(DATA),), [reduced_spec(spec) for spec in specs])
         layouts = [self._layout(spec) for spec in specs]
-        return self._jit(spread, out_shardings=layouts, donate_argnums=() if self._local else 0)
+        return self._jit(mapped, out_shardings=layouts, donate_argnums=() if self._local else 0)
 
     def _backward(self, half: str) -> Callable[..., Any]:
         piece, passes = self.piece, self._passes
@@ -167,30 +168,32 @@ class PiecePrograms:
             part.path in self.microbatching.split.whole.overwritten for part in self.trained
         ]
 
-        def run(replica: Any, shared: Any, saved: Any, back: Any, handed: Any, sums: Any) -> Any:
-            fixed, seeds = shared
+        def run(
+            replica: Any, shared: Any, residuals: Any, back: Any, handed: Any, sums: Any
+        ) -> Any:
+            fixed, sum_cotangents = shared
             found = [sum(_own(each[1:]), each[0][0]) if each else None for each in back]
-            found += [seeds.get(i) for i in piece.results] + [None] * len(piece.written)
+            found += [sum_cotangents.get(i) for i in piece.results] + [None] * len(piece.written)
             cotangents = [
                 jnp.zeros(value.shape, value.dtype) if x is None else x.astype(value.dtype)
                 for value, x in zip(piece.graph.outputs, found, strict=True)
                 if is_inexact(value)
             ]
-            results = Interpreter()(graph, [*fixed, *_own(saved), *cotangents, *_own(handed)])
+            results = Interpreter()(graph, [*fixed, *_own(residuals), *cotangents, *_own(handed)])
             returned, rest = _stacked(results[:early]), _stacked(results[early:])
             if half == "inputs":
                 return returned, rest, []
             return returned, [], list(map(accumulated, sums, rest, overwritten))
 
-        spread = self._spread(run, (P(), *[P(DATA)] * 4), P(DATA))
+        mapped = self._manual(run, (P(), *[P(DATA)] * 4), P(DATA))
         returned = [self._crossing(value) for value in self.returned[:early]]
         sums = [] if half == "inputs" else self._sum_layouts
 
-        def backward(fixed: Any, seeds: Any, saved: Any, back: Any, *rest: Any) -> Any:
+        def backward(fixed: Any, sum_cotangents: Any, residuals: Any, back: Any, *rest: Any) -> Any:
             back = [
                 [self._arrived(v, x) for x in xs] for v, xs in zip(piece.sent, back, strict=True)
             ]
-            return _TOKEN, *spread((fixed, seeds), saved, back, *rest)
+            return _TOKEN, *mapped((fixed, sum_cotangents), residuals, back, *rest)
 
         return self._jit(
             backward,
@@ -237,8 +240,8 @@ class PiecePrograms:
             weights = [self._values[part] for part in self.trained]
             partials = []
             for index, value in zip(self.piece.results, shares, strict=False):
-                total = self.microbatching.split.totals[index]
-                length, *rest = as_share(total, jnp.zeros(value.shape, value.dtype), rows).shape
+                partial = self.microbatching.split.partial_sums[index]
+                length, *rest = as_share(partial, jnp.zeros(value.shape, value.dtype), rows).shape
                 partials.append(
                     jnp.zeros((self.group.count, length * replicas, *rest), value.dtype)
                 )
@@ -250,7 +253,7 @@ class PiecePrograms:
     def _local(self) -> bool:
         return self.microbatching.replicas > 1
 
-    def _spread(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def _manual(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         if self._local:
             return manual(fn, self.mesh, in_specs, out_specs)
         return lambda *args: fn(np.int32(0), *args)
@@ -271,14 +274,14 @@ class PiecePrograms:
         stacked = (P(DATA, *without_data(s)) if self._local else P(None, *s) for s in specs)
         return [self._layout(spec) for spec in stacked]
 
-    def _rows_axis(self, value: Value) -> int | None:
-        """The axis of a value's stacked array that the replicas split."""
+    def _rows_dim(self, value: Value) -> int | None:
+        """The dim of a value's stacked array that the replicas split."""
         if self._local:
             return 0
-        axis = value.row_axis
-        if axis is None and value.shape[:1] == (self.group.padded,):
-            axis = 0
-        return None if axis is None or value.shape[axis] % self.mesh.shape[DATA] else axis + 1
+        dim = value.row_dim
+        if dim is None and value.shape[:1] == (self.group.padded,):
+            dim = 0
+        return None if dim is None or value.shape[dim] % self.mesh.shape[DATA] else dim + 1
 
     def _crossing(self, value: Value) -> NamedSharding:
         """The layout in which a value, or its cotangent, goes to another piece.
@@ -286,8 +289,8 @@ class PiecePrograms:
         The devices of a tensor group each send a share, since the way to another stage is slower
         than that between them.
         """
-        rows, degree = self._rows_axis(value), self.mesh.shape[TENSOR]
-        entries: list[Any] = [DATA if axis == rows else None for axis in range(1 + value.ndim)]
+        rows, degree = self._rows_dim(value), self.mesh.shape[TENSOR]
+        entries: list[Any] = [DATA if dim == rows else None for dim in range(1 + value.ndim)]
         free = [i for i, n in enumerate(value.shape, 1) if i not in (1, rows) and n % degree == 0]
         if degree == 1 or not free or not is_inexact(value):
             return self._layout(rows_spec(rows))
@@ -298,7 +301,7 @@ class PiecePrograms:
         """What came from another piece, whole on each device of a tensor group again."""
         if self.mesh.shape[TENSOR] == 1:
             return array
-        return lax.with_sharding_constraint(array, self._layout(rows_spec(self._rows_axis(value))))
+        return lax.with_sharding_constraint(array, self._layout(rows_spec(self._rows_dim(value))))
 
 
 def _own(arrays: Sequence[Any]) -> list[Any]:

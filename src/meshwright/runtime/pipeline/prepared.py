@@ -89,19 +89,21 @@ class Prepared:
         for index, each in self.every_program():
             stage = index % self.pipeline.plan.stages
             found |= {("count", i - first, stage) for i in each.piece.given if i >= first}
-            seeds = set(each.piece.results) & set(split.differentiated if self.train else ())
-            found |= {("seed", i, stage) for i in seeds}
+            differentiated = set(each.piece.results) & set(
+                split.differentiated if self.train else ()
+            )
+            found |= {("cotangent", i, stage) for i in differentiated}
         return found
 
     def _partials(self) -> Argument:
-        """For each group, the stacked shares of each total."""
-        pages = {
-            (each.group.first, total): (page, index % self.pipeline.plan.stages)
+        """For each group, the stacked shares of each partial sum."""
+        stacks = {
+            (each.group.first, which): (stack, index % self.pipeline.plan.stages)
             for index, each in self.every_program()
-            for total, page in zip(each.piece.results, jax.eval_shape(each.empty)[1], strict=True)
+            for which, stack in zip(each.piece.results, jax.eval_shape(each.empty)[1], strict=True)
         }
-        ordered = [pages[key] for key in sorted(pages)]
-        return Argument.whole([page for page, _ in ordered], [stage for _, stage in ordered])
+        ordered = [stacks[key] for key in sorted(stacks)]
+        return Argument.whole([stack for stack, _ in ordered], [stage for _, stage in ordered])
 
 
 def _active(pieces: Sequence[Piece], split: Split, trained: Sequence[str]) -> set[Value]:

@@ -68,18 +68,18 @@ class Accumulator:
         given += counts
         cotangents = partial_sums.cotangents(split, run, given, scale) if self.trained else []
 
-        whole = {i: leaf for i, leaf in enumerate(leaves) if i not in self._axes}
+        whole = {i: leaf for i, leaf in enumerate(leaves) if i not in self._dims}
         if self.microbatching.replicas > 1:
             specs = [self.sharding.variables[path] for path in variables]
             gathered = gather_weights(list(variables.values()), specs, self.mesh)
             variables = dict(zip(variables, gathered, strict=True))
         shared = Shared(variables, key, whole, counts, cotangents, constants)
-        dealt = {i: self.microbatching.deal(leaves[i], a, self.mesh) for i, a in self._axes.items()}
+        dealt = {i: self.microbatching.deal(leaves[i], a, self.mesh) for i, a in self._dims.items()}
         loop = self._manual if self.microbatching.replicas > 1 else self._loop
         (gradients, state), stacks = loop(shared, dealt)
 
-        by_total = zip(split.totals, *stacks, strict=True)
-        combined = [partial_sums.combine(total, each, parts) for total, *each in by_total]
+        by_sum = zip(split.partial_sums, *stacks, strict=True)
+        combined = [partial_sums.combine(partial, each, parts) for partial, *each in by_sum]
         index = {path: i for i, path in enumerate(split.whole.paths)}
         wrt = [index[path] for path in self.trained]
         results, direct = partial_sums.finish(split, run, given, combined, wrt, scale)
@@ -89,7 +89,7 @@ class Accumulator:
         return results, self._constrained(gradients, local=False), state
 
     @functools.cached_property
-    def _axes(self) -> dict[int, int]:
+    def _dims(self) -> dict[int, int]:
         leaves = self.microbatching.split.whole.batch.leaves
         return {i: leaf.row_axis for i, leaf in enumerate(leaves) if leaf.row_axis is not None}
 
@@ -100,7 +100,7 @@ class Accumulator:
             (gradients, state), stacks = self._loop(shared, dealt, number)
             return (reduce_gradients(gradients, specs, self.mesh), state), stacks
 
-        in_specs = (P(), {i: rows_spec(axis + 1) for i, axis in self._axes.items()})
+        in_specs = (P(), {i: rows_spec(dim + 1) for i, dim in self._dims.items()})
         out_specs = (([reduced_spec(spec) for spec in specs], P()), rows_spec(1))
         carry, stacks = manual(replica, self.mesh, in_specs, out_specs)(shared, dealt)
         return carry, stacks
@@ -140,7 +140,7 @@ class Accumulator:
         constants = dict(zip(self.constants, shared.constants, strict=True))
         run = self.microbatching.lowering(self.mesh, group, replica).interpreter(constants)
         if not local:
-            own = {i: split_rows(x, self._axes[i], self.mesh) for i, x in own.items()}
+            own = {i: split_rows(x, self._dims[i], self.mesh) for i, x in own.items()}
         leaves = [leaf for _, leaf in sorted((shared.leaves | own).items())]
         rest = [jax.random.fold_in(shared.key, number), *leaves, *shared.counts]
         current = shared.variables | dict(zip(split.whole.changed, state, strict=True))
@@ -159,9 +159,10 @@ class Accumulator:
             gradients = self._constrained(summed, local)
         else:
             _, results = forward([])
-        pairs = zip(split.totals, results, strict=False)
+        pairs = zip(split.partial_sums, results, strict=False)
         shares = [
-            partial_sums.as_share(total, x, self.microbatching.rows(group)) for total, x in pairs
+            partial_sums.as_share(partial, x, self.microbatching.rows(group))
+            for partial, x in pairs
         ]
         return (gradients, results[len(shares) :]), shares
 

@@ -93,11 +93,11 @@ class Step:
         loss, norm = results[0], self._norm(gradients)
         new = guard.Arrays(*update(task, old.weights, slots, gradients, loss), state)
         new, kept = guard.guarded(old, new, loss, norm, given.controls, given.last_kept)
-        spread = [
+        sharded = [
             P() if uses(sharding.variables[path], DATA) else sharding.gradients[path]
             for path in task.trained
         ]
-        weights = gather_weights(new.weights, spread, self._mesh)
+        weights = gather_weights(new.weights, sharded, self._mesh)
         results = [*results, norm, *guard.reported(task, new.slots)]
         return [*weights, *new.state], new.slots, results, kept
 

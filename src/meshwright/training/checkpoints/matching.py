@@ -70,7 +70,7 @@ def constant_slots(task: TracedTask) -> set[str]:
 
 
 def _paired(saved: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """For each slot, the saved one with its path, or else the one that has moved along a chain."""
+    """For each optimizer array, the saved one with its path, or one that moved along a chain."""
     left, new = (
         _by_tail(p for p in saved if p not in own),
         _by_tail(p for p in own if p not in saved),

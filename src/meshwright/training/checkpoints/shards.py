@@ -21,7 +21,7 @@ from meshwright.training.identity import Run
 Name = tuple[str, str]
 """An array's kind, "variables" or "slots", and its path."""
 Box = tuple[tuple[int, int], ...]
-"""Where a block starts and stops along each axis of the whole array."""
+"""Where a block starts and stops along each dim of the whole array."""
 Blocks = dict[Box, np.ndarray]
 
 
@@ -133,5 +133,5 @@ def _on_host(shard: Any) -> np.ndarray:
 
 def _box(portion: Portion, index: Sequence[slice], shape: Shape) -> Box:
     bounds = (each.indices(size)[:2] for each, size in zip(index, shape, strict=True))
-    shifts = (portion.start * (axis == portion.axis) for axis in range(len(shape)))
+    shifts = (portion.start * (dim == portion.dim) for dim in range(len(shape)))
     return tuple((a + shift, b + shift) for (a, b), shift in zip(bounds, shifts, strict=True))
