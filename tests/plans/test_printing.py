@@ -37,6 +37,20 @@ def test_a_plan_shows_its_estimate_and_why_the_others_lost():
     } <= set(words(plan))
 
 
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"data": 2, "shard": "optimizer"}, ["ZeRO-1"]),
+        ({"data": 2, "shard": "weights", "regather": True}, ["FSDP (ZeRO-3)"]),
+        ({"data": 2, "shard": "weights"}, []),
+        ({"shard": "optimizer", "stages": 2, "schedule": "zero-bubble"}, ["ZB-H1"]),
+    ],
+)
+def test_a_plan_says_what_the_field_calls_it(settings, names):
+    found = [line for line in words(mw.Plan(**settings)) if line.startswith("Known as")]
+    assert found == [f"Known as: {name}" for name in names]
+
+
 def test_a_deep_model_fits_a_screen_and_names_stay_text():
     held = [Holding(f"blocks/{n}/w", (4,), "float32", "P()", 16, 32, (n // 2,)) for n in range(80)]
     held.append(Holding("\x1b[2J", (), "float32", "P()", 4, 0))

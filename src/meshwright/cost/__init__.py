@@ -1,1 +1,1 @@
-"""FLOPs and activation bytes, read from a graph, as numbers or as formulas."""
+"""FLOP counts and activation memory, read from a graph, as numbers or as SymPy formulas."""

@@ -1,7 +1,7 @@
-"""The values that are kept for the backward pass, once elementwise operations are fused.
+"""Activation memory: the residuals of the backward pass, once elementwise operations are fused.
 
 A matmul needs its operands in memory. Anything else that the backward pass reads is derived
-again from what is kept, where only elementwise operations lie between. Choices compare bytes per
+again from the residuals, where only elementwise operations lie between. Choices compare bytes per
 element and never sizes, so a formula holds at every size.
 """
 

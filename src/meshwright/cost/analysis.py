@@ -1,4 +1,4 @@
-"""`analyze`: from a model and the shapes of its inputs to a `Cost`."""
+"""`mw.analyze`: a model's FLOPs, parameters and activation bytes, from its inputs' shapes."""
 
 import collections
 import dataclasses

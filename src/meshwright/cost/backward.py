@@ -1,4 +1,4 @@
-"""The backward pass of a graph: what it differentiates, reads and computes again."""
+"""Reverse-mode autodiff on paper: what a backward pass differentiates, reads and recomputes."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Counting with symbolic shapes."""
+"""FLOP counting over symbolic shapes, in SymPy."""
 
 import itertools
 import math

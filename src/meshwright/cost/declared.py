@@ -1,4 +1,4 @@
-"""Functions that declare their own FLOPs or outputs, in place of what tracing would find."""
+"""Cost annotations: functions that declare their own FLOPs or outputs in place of a trace."""
 
 import contextlib
 import json

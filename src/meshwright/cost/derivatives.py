@@ -1,4 +1,4 @@
-"""The derivative of one operation, as JAX traces it.
+"""The VJP of one operation, as JAX traces it.
 
 JAX differentiates a program operation by operation. Doing the same here gives the same backward
 pass, tells which forward operation each part belongs to, and traces equal layers only once.

@@ -1,4 +1,4 @@
-"""Saying where a model could not be traced, and what would help."""
+"""Errors from symbolic tracing: where in the model it failed, and what would help."""
 
 import contextlib
 import linecache

@@ -1,4 +1,4 @@
-"""`Cost`: what an analysis found."""
+"""`Cost`, the result of `mw.analyze`: FLOPs and bytes for the model and for each layer."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The table of primitives: how many floating-point operations each does."""
+"""The FLOP count of each JAX primitive. A multiply-add counts as two."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The symbols of one analysis, the facts about them, and their form as JAX's dimensions."""
+"""Symbolic dims: SymPy symbols and assumptions as JAX's shape-polymorphic dimensions."""
 
 import ast
 import contextlib

@@ -1,4 +1,4 @@
-"""The work of a graph's two passes, shared out among the operations that cause it."""
+"""Forward and backward FLOPs, attributed to the forward operations that cause them."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,1 +1,1 @@
-"""Jobs of several processes: launching, joining, and agreeing. Importing it loads no JAX."""
+"""Multi-process jobs: launching, joining and agreeing. Importing it loads no JAX."""

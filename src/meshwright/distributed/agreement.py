@@ -1,4 +1,4 @@
-"""Telling the other processes something small, so that all of them take the same branch.
+"""Host-level all-gather and broadcast of small objects, so that all processes take one branch.
 
 Every process must make the same calls in the same order, from its main thread.
 """

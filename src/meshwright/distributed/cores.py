@@ -1,4 +1,4 @@
-"""Sharing a machine's cores among processes."""
+"""CPU affinity: sharing a machine's cores among its processes."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The machines of a job that `launch` starts, and their addresses. Imports no JAX."""
+"""The hosts of a job that `launch` starts, and their addresses. Imports no JAX."""
 
 import dataclasses
 import ipaddress

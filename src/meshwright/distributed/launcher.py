@@ -1,4 +1,4 @@
-"""Starting a job's processes on this machine, and ending them together. Imports no JAX."""
+"""The launcher, like `torchrun`: starts a host's processes and ends them together. No JAX."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""What the launcher tells each process about its place in the job. Imports no JAX."""
+"""A process's rank and its job's coordinator, as the launcher passes them. Imports no JAX."""
 
 import contextlib
 import dataclasses

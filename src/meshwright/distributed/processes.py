@@ -1,4 +1,4 @@
-"""Joining the other processes of a job, and preparing JAX's backend before it starts."""
+"""`mw.initialize`: joining a job with `jax.distributed`, and setting up the backend first."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""Whether a scheduler started this process as one of several. Only the environment is read.
+"""Detecting a job started by Slurm, Kubernetes or the like, from the environment alone.
 
 JAX's own detection then finds the others. It is not asked first, because it takes any pod for
 part of a job and may query the Kubernetes API or a cloud's metadata server to find out.

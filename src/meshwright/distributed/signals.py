@@ -1,4 +1,4 @@
-"""The signals that ask a job to stop. Imports no JAX."""
+"""Preemption: the signals that ask a job to stop. Imports no JAX."""
 
 import contextlib
 import signal

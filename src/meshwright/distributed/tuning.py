@@ -1,4 +1,4 @@
-"""Process-wide settings that make XLA's CPU backend fast and keep it from deadlocking."""
+"""Allocator and thread settings that make XLA's CPU backend fast, and free of deadlocks."""
 
 import contextlib
 import ctypes

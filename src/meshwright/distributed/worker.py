@@ -1,4 +1,4 @@
-"""The program that the launcher starts: it runs the user's, and reports how that failed.
+"""The entry point of a launched process: runs the user's program, and reports how it failed.
 
 Usage: python -m meshwright.distributed.worker REPORT (SCRIPT | -m MODULE) [ARGS]
 """

@@ -1,1 +1,1 @@
-"""Clusters: presets, descriptions in files, and probes of the devices at hand."""
+"""What a plan is priced for: clusters from presets, from files, or probed on this machine."""

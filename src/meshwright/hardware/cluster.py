@@ -1,4 +1,4 @@
-"""The machines that a plan is for: a preset, a file's description, or the devices at hand."""
+"""`mw.Cluster`: the devices, hosts and interconnect that a plan is for."""
 
 import dataclasses
 import functools

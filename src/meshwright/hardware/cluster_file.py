@@ -1,4 +1,4 @@
-"""Reading a cluster's description from TOML."""
+"""A cluster's description, read from TOML."""
 
 import dataclasses
 import functools

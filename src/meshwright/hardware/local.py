@@ -1,4 +1,4 @@
-"""The figures of the devices at hand: found once, kept on disk, and the same on every process."""
+"""Memory and speeds of the local devices: probed once, cached on disk, equal on every process."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""How fast devices and networks are, and the figures of those known by name."""
+"""Peak FLOP/s, memory, bandwidth and interconnect of the GPUs and TPUs known by name."""
 
 import dataclasses
 import re

@@ -1,4 +1,4 @@
-"""Timing small programs on the devices at hand.
+"""Microbenchmarks of the local devices: matmuls, memory bandwidth, collectives and dispatch.
 
 Every device runs each probe at once, as in a training step, so simulated devices that share cores
 each get their share. Counts are fixed beforehand, since processes must run the same collectives.

@@ -1,4 +1,4 @@
-"""Quantities as people write them: "80 GB", "80GiB", "400 Gb/s", "312 TFLOP/s", "5 us"."""
+"""Parsing quantities with units: "80 GB", "80GiB", "400 Gb/s", "312 TFLOP/s", "5 us"."""
 
 import dataclasses
 import math

@@ -1,1 +1,1 @@
-"""The intermediate representation: a traced function as a flat graph, and passes over it."""
+"""The intermediate representation: a jaxpr as a flat graph, with analyses and rewrites of it."""

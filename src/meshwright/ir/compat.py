@@ -1,4 +1,4 @@
-"""What differs between the versions of JAX that we support."""
+"""Shims for the jaxpr details that differ between the supported versions of JAX."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

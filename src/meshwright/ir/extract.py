@@ -1,4 +1,4 @@
-"""Cutting one function out of another, without the operations that it does not need."""
+"""Subgraph extraction and dead-code elimination, inside scans too."""
 
 import collections
 from collections.abc import Collection, Sequence

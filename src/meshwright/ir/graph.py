@@ -1,4 +1,4 @@
-"""The graph: values, operations in order, and the bodies of loops and branches."""
+"""The graph's types: `Value`, `Op` and `Graph`, like a jaxpr's variable, equation and jaxpr."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Writing the bodies of some operations out in line, where a pass must see inside them."""
+"""Inlining the bodies of nested operations, for a pass that must see inside them."""
 
 from collections.abc import Sequence
 

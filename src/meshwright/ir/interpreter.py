@@ -1,4 +1,4 @@
-"""Running a graph with JAX's own operations, so that it can be compiled and differentiated."""
+"""A graph's `eval_jaxpr`: runs it with JAX's own operations, so `jit` and `grad` apply."""
 
 import dataclasses
 import itertools

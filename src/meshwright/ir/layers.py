@@ -1,4 +1,8 @@
-"""The backbone of a graph, and the places along it where one layer ends and the next begins."""
+"""Layer boundaries, and activation checkpointing (`remat`) at them.
+
+The *backbone* is the operations that depend on both a parameter and the batch. Pipeline cuts and
+recomputation both fall on it.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""A task's loss as a graph, for one shape of batch."""
+"""`LossGraph`: a task's loss traced for one batch shape, with the role of each input and output."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Marking, while a model is traced, the operations that each of its layers makes.
+"""Named scopes that record which layer made each operation, while a model is traced.
 
 No framework leaves a layer's path in a trace, so for that time each class of layer has a
 `__call__` that opens a named scope. A transform such as `nnx.scan` calls a copy of the layer,

@@ -1,4 +1,4 @@
-"""Which layer owns each operation.
+"""Attributing each operation to the layer that owns it.
 
 An operation belongs to the innermost layer that was being called, where `marks` recorded that, or
 to a layer within it whose variable it reads. In a graph without marks, one that reads no variable

@@ -1,4 +1,4 @@
-"""Moving the sums that a loop keeps out of the loop, as in a loss that is computed in chunks.
+"""Hoisting a scan's running sums out of it, as in a cross-entropy that is computed in chunks.
 
 The steps of such a loop are then plainly independent, and its sums are ordinary reductions.
 """

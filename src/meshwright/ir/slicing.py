@@ -1,4 +1,4 @@
-"""Rewriting a graph so that it takes and returns stacked arrays in parts, and never joins them.
+"""Splitting scanned layer stacks among pipeline stages: a graph rewritten to hold them in parts.
 
 Whatever treats the layers of a stack independently is done for each part, a scan runs through one
 part after another, and a reduction over the layers combines the parts' results. Only an operation

@@ -1,4 +1,4 @@
-"""Variables that stack many layers on one dim, for a `scan` to run through."""
+"""Scan over layers: finding the variables that stack many layers on one dim."""
 
 import dataclasses
 from collections.abc import Mapping

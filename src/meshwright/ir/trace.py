@@ -1,4 +1,4 @@
-"""From a function to a graph, with every nested `jit` and `checkpoint` written out in line."""
+"""Tracing a function or its VJP to a graph, with every nested `jit` and `checkpoint` inlined."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

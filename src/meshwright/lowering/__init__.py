@@ -1,1 +1,1 @@
-"""From a task and a plan to the graphs that a step runs, and the residuals between them."""
+"""Lowering: from a task and a plan to the graphs that a step runs, and their residuals."""

@@ -1,4 +1,4 @@
-"""Choosing how a batch of one shape is divided, and the graph that each part runs."""
+"""`MicrobatchProgram`: a batch's micro-batches and replicas, and the graph that each runs."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

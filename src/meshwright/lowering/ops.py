@@ -1,4 +1,7 @@
-"""Operations that a step runs in another form than they were traced in, with the same result."""
+"""Lowering rules for single operations: sharding constraints, padding masks and XLA workarounds.
+
+Each gives the same result as the operation that was traced.
+"""
 
 import dataclasses
 import math

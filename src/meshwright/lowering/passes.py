@@ -1,4 +1,8 @@
-"""A differentiated function as programs that run at different times."""
+"""A VJP as separate forward and backward programs, for a pipeline to schedule.
+
+The backward pass also splits into the inputs' gradient and the weights', the B and W of Zero Bubble
+(Qi et al. 2024).
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Which values one program should keep for a later one, which can derive the others.
+"""Min-cut rematerialisation: which residuals a forward program saves for the backward one.
 
 JAX's derivative rules save every intermediate of an activation function or a normalisation. Within
 one program XLA fuses those away, but a program's outputs all reach memory. The fewest bytes to keep

@@ -1,4 +1,4 @@
-"""Layers made of layers and functions. A tuple that one returns is the next one's inputs."""
+"""Layer combinators such as `Sequential` and `Residual`. A tuple result is the next one's inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Layers. Those that Flax has keep its signature, and add `<variable>_layout=`."""
+"""Basic NNX layers. Those that Flax has keep its signature, and add `<variable>_layout=`."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""Many equal layers whose variables are stacked, so that they are traced and compiled once."""
+"""Scan over layers: equal layers with stacked variables, traced and compiled once."""
 
 from collections.abc import Callable
 from typing import Any

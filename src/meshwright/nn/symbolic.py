@@ -1,4 +1,4 @@
-"""Letting a layer be built with symbolic sizes."""
+"""Building a layer with symbolic sizes, for `mw.analyze`."""
 
 import inspect
 import re

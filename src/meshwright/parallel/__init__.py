@@ -1,1 +1,1 @@
-"""The sharding of state, and a folder for each kind of parallelism."""
+"""The kinds of parallelism, a folder for each, and the sharding of state that they share."""

@@ -1,4 +1,8 @@
-"""The layout of every variable, gradient and slot within a stage, as a plan implies it."""
+"""`StateSharding`: the layouts of weights, gradients and optimizer state within a stage.
+
+`shard="optimizer"` is ZeRO-1, and `shard="weights"` with `regather` is ZeRO-3 or FSDP (Rajbhandari
+et al. 2020, "ZeRO").
+"""
 
 import dataclasses
 import math

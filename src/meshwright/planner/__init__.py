@@ -1,1 +1,1 @@
-"""The search for the best plan that agrees with the pins."""
+"""Automatic parallelisation: the search for the fastest plan that fits and agrees with the pins."""

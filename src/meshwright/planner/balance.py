@@ -1,4 +1,4 @@
-"""Dividing a chain of costs into consecutive parts, so that the dearest part is cheapest."""
+"""Linear partitioning: a chain of costs in consecutive parts, so that the largest is least."""
 
 from collections.abc import Sequence
 

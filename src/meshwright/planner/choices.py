@@ -1,4 +1,4 @@
-"""The settings that agree with the pins, and which of two is the simpler."""
+"""The search space: the settings that agree with the pins, and which of two is the simpler."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The places where a model can be cut into pieces, and the best of them."""
+"""Pipeline partitioning: where a model can be cut, and the cuts that balance its stages."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Checking what the user pinned, before anything is traced."""
+"""Validating the pins, the settings that the user fixed, before anything is traced."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The best choices in a space: thousands by formula, and the few that matter by simulation."""
+"""Ranking the candidates: thousands by formula, and the best few by simulating their schedule."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Checking a plan against a task, and writing down what follows from it."""
+"""Validating a plan against a task, and deriving its notes and its table of variables."""
 
 import collections
 import dataclasses

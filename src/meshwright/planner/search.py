@@ -1,4 +1,4 @@
-"""Choosing whatever the user has not pinned."""
+"""`mw.plan`: the search over the settings that the user has not pinned."""
 
 import contextlib
 import dataclasses

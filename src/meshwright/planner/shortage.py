@@ -1,4 +1,4 @@
-"""The error for a task that does not fit: what it needs, what takes that, and what would do."""
+"""The out-of-memory error of planning: what the task needs, what takes it, and what would fit."""
 
 import dataclasses
 from collections.abc import Mapping

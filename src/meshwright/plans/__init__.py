@@ -1,1 +1,1 @@
-"""A plan as data: its settings, its estimate, its file and its text."""
+"""A plan as data: its settings, its estimate, its JSON file and its printed report."""

@@ -1,4 +1,4 @@
-"""What the planner predicts of a plan. It is plain data."""
+"""`Estimate`: the predicted step time, peak memory, MFU and pipeline bubble, as plain data."""
 
 import dataclasses
 from collections.abc import Mapping

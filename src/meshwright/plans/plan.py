@@ -1,4 +1,4 @@
-"""A plan: how a task is spread over devices. It is data, and needs no device."""
+"""`mw.Plan`: a parallelism configuration. It is data, and needs no device."""
 
 import dataclasses
 import os
@@ -29,8 +29,10 @@ class Plan:
         stages: The number of pipeline stages.
         microbatches: The number of parts in which a batch runs, one after another.
         schedule: The order in which stages work: a name, or a `mw.schedules.Schedule`.
+            "zero-bubble" is ZB-H1.
         chunks: The number of pieces of the model on each stage.
         shard: What is split over the replicas: "none", "optimizer" or "weights" (and optimizer).
+            "optimizer" is ZeRO-1, and "weights" with `regather` is FSDP or ZeRO-3.
         regather: With `shard="weights"`, whether each micro-batch gathers a weight where it is
             used and scatters its gradient at once. That saves memory and sends more.
         remat: What the backward pass recomputes: "none", "selective" or "full".

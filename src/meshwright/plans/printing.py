@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""A plan's printed report: settings, estimate, variables and the next best plans."""
 
 import dataclasses
 import itertools
@@ -48,6 +48,8 @@ def describe_plan(plan: "Plan") -> str:
     """The settings, what is predicted, the variables, the next best plans, and the notes."""
     settings = ", ".join(f"{name}={value}" for name, value in settings_of(plan).items())
     head = [f"Plan for {plan.devices} device{'s' * (plan.devices > 1)}: {settings}"]
+    if names := common_names(plan):
+        head.append("Known as: " + ", ".join(names))
     tables = []
     if plan.estimate is not None:
         figures = headline(plan.estimate).items()
@@ -69,6 +71,17 @@ def settings_of(plan: "Plan") -> dict[str, str]:
     names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
     names += [name for name in ("regather", "sequence_parallel", "cuts") if getattr(plan, name)]
     return {name: _setting(getattr(plan, name)) for name in names}
+
+
+def common_names(plan: "Plan") -> list[str]:
+    """What the field calls this plan's sharding and schedule, where it has other names for them."""
+    sharded = plan.shard if plan.data > 1 else "none"
+    applies = {
+        "ZeRO-1": sharded == "optimizer",
+        "FSDP (ZeRO-3)": sharded == "weights" and plan.regather,
+        "ZB-H1": plan.stages > 1 and plan.schedule == "zero-bubble",
+    }
+    return [name for name in applies if applies[name]]
 
 
 def headline(estimate: Estimate) -> dict[str, str]:

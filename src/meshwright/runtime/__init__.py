@@ -1,1 +1,1 @@
-"""The compiled programs that run a plan: two engines behind one interface."""
+"""Running a plan: an SPMD engine and a pipeline engine, behind one interface."""

@@ -1,4 +1,4 @@
-"""What a trainer needs from the runtime, whichever way the plan is run."""
+"""`Engine`: the interface between the trainer and the two runtimes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The guard inside a compiled step: an update that is not finite changes nothing.
+"""Skipping non-finite updates inside the compiled step, and loss scaling for float16.
 
 The step decides by two scalars, the loss and the gradient's norm, and picks each new array or the
 old one element by element, so the weights are still updated in place. Everything rarer is left to

@@ -1,4 +1,4 @@
-"""From a plan to the engine that runs it on the devices at hand."""
+"""Starting a plan: checks that all processes agree, the stages' meshes, and the engine."""
 
 import collections
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The optimizer as two pure functions on flat lists of arrays."""
+"""The optimizer step: Optax's `init` and `update` on flat lists of arrays."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""One pass of one micro-batch through one piece of the model."""
+"""`Action`: the forward, backward or weight-gradient pass of one micro-batch through one piece."""
 
 import dataclasses
 

@@ -1,7 +1,7 @@
-"""The standard schedules.
+"""The standard pipeline schedules: GPipe, 1F1B, interleaved 1F1B and Zero Bubble.
 
-GPipe is from Huang et al. 2019, 1F1B and its interleaved form from Narayanan et al. 2021, and
-zero-bubble is ZB-H1 from Qi et al. 2024.
+GPipe is from Huang et al. 2019. 1F1B and its interleaved form are Megatron-LM's, from Narayanan et
+al. 2021. "zero-bubble" is ZB-H1, from Qi et al. 2024, "Zero Bubble Pipeline Parallelism".
 """
 
 import functools

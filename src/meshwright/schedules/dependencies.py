@@ -1,4 +1,4 @@
-"""What each action waits for, and the faults that keep a schedule from running."""
+"""A schedule's dependency graph, and its faults, such as a missing action or a deadlock."""
 
 import dataclasses
 import functools

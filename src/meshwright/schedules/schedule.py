@@ -1,4 +1,4 @@
-"""A schedule: the actions that each stage runs, in order."""
+"""`Schedule`: a pipeline schedule as the list of actions that each stage runs."""
 
 import dataclasses
 import functools

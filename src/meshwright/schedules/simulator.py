@@ -1,4 +1,7 @@
-"""Running a schedule on paper: each action starts once its stage is free and its input is there."""
+"""Simulating a schedule, for its makespan, its bubble and the order in which to dispatch it.
+
+Each action starts once its stage is free and its input is there.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Meshes, layouts, and moving arrays between them."""
+"""Meshes, layouts (`PartitionSpec`s), and placing and resharding arrays."""
 
 from meshwright.sharding.arrays import call_with_layout, pack, relayout, unpack
 

@@ -1,4 +1,4 @@
-"""Between each device's part and a global array, and from one layout to another."""
+"""Packing per-device shards into a global array, unpacking them, and resharding."""
 
 import math
 import zlib

@@ -1,4 +1,4 @@
-"""What a batch must look like, and how it reaches the devices."""
+"""A batch's structure and row dims: checking them, and sharding the rows over the data axis."""
 
 import dataclasses
 import numbers

@@ -1,4 +1,4 @@
-"""Digests of arrays, from a sample of each, so that a model of any size costs only a few reads.
+"""Checksums of arrays, from a sample of each, so that a model of any size costs a few reads.
 
 A digest is a sum over elements. So it is the same for any layout in memory, and the digests of an
 array's shards add up to that of the whole.

@@ -1,4 +1,4 @@
-"""Rules from paths to layouts, and the arithmetic of one layout."""
+"""Partition rules from paths to `PartitionSpec`s, and the arithmetic of one spec."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""An array of a batch whose rows are read only by the processes that hold them."""
+"""Per-host data loading: a batch array whose rows are read only by the processes that hold them."""
 
 from collections.abc import Callable
 from typing import Any

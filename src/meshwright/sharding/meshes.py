@@ -1,4 +1,4 @@
-"""Meshes whose axes XLA partitions by itself, as unmodified models need."""
+"""`mw.mesh`: meshes with automatic axes, which XLA partitions, as unmodified models need."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Patterns: regular expressions that are matched against a variable's whole path."""
+"""Path patterns: regular expressions that are matched against a variable's whole path."""
 
 import re
 from collections.abc import Collection, Iterable

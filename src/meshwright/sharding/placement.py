@@ -1,4 +1,4 @@
-"""Moving an array between the host and a layout."""
+"""Host-to-device and device-to-host transfers of sharded arrays, across processes too."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Laying a plan's axes over real hosts, so that the busiest axis gets the fastest links."""
+"""Device order: mapping a plan's mesh onto hosts, so the busiest axis gets the fastest links."""
 
 import collections
 import math

@@ -1,4 +1,4 @@
-"""Layouts that are written on a layer or a variable, and when they take effect."""
+"""Sharding annotations on a layer or a variable, and when they take effect."""
 
 import contextlib
 import contextvars

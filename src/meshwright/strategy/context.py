@@ -1,4 +1,4 @@
-"""What a function can ask about the replica that it runs on."""
+"""The replica context: a replica's number and its collectives, inside `run`."""
 
 import contextlib
 import contextvars

@@ -1,4 +1,4 @@
-"""`MirroredStrategy`: every device holds the variables, and a part of each batch."""
+"""`MirroredStrategy`: synchronous data parallelism, with the variables on every device."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Sums, means and joins over the replicas' parts, computed on the global array."""
+"""`reduce` and `gather` over the replicas' parts, computed on the global array."""
 
 import functools
 from typing import Any

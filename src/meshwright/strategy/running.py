@@ -1,4 +1,4 @@
-"""The two ways to run a function: once on global arrays, or on each replica's part."""
+"""The two forms of `run`: once on global arrays, or on each replica's part under `shard_map`."""
 
 import dataclasses
 from collections.abc import Callable

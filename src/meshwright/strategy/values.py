@@ -1,4 +1,4 @@
-"""One global array that also shows its replicas' parts."""
+"""`DistributedValue`: a global array that also shows its per-replica parts."""
 
 import itertools
 import operator

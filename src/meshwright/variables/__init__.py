@@ -1,4 +1,4 @@
-"""Variables and optimizer state that are born in their layout."""
+"""Sharded initialisation: variables and optimizer state that are created in their layout."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""`init`, traced once: what the model's variables are, and how to make them in any layout."""
+"""`AbstractModel`: `init` traced once, to know the variables and create them in any layout."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""A model and its optimizer state on a mesh, for a loop of your own."""
+"""Creating a model and its optimizer state sharded on a mesh, for a loop of your own."""
 
 import sys
 from collections.abc import Callable, Mapping

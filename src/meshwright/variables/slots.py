@@ -1,4 +1,4 @@
-"""Optimizer state: which variable each slot belongs to, and so where it lies."""
+"""Optimizer state: which variable each of its arrays (a `Slot`) follows, and so its layout."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

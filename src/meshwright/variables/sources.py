@@ -1,4 +1,4 @@
-"""What a traced function took from outside: the arrays that it loaded, drew or closed over."""
+"""A trace's constants: the weights that it loaded, and digests of all that it closed over."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What the two class decorators share: a subclass that takes more keyword arguments."""
+"""What `with_layouts` and `with_mesh` share: a subclass that takes more keyword arguments."""
 
 import dis
 import functools

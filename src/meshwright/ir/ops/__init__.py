@@ -1,1 +1,1 @@
-"""What is known of each primitive: its dims, how it resizes, and whether it is linear."""
+"""Rules for each JAX primitive: how it maps dims, how it resizes, and where it is linear."""

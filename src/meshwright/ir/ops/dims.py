@@ -1,4 +1,4 @@
-"""The table of primitives: how each relates the dims of its inputs and outputs.
+"""Einsum-style dim labels for each primitive, from which rows and shardings are propagated.
 
 A rule labels dims as `einsum` does. The operation treats the positions along a label that reaches
 an output independently, and reduces over a label that reaches none. `None` marks a dim along

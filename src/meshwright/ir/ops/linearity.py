@@ -1,4 +1,7 @@
-"""How a value without rows depends on the sums over rows that came before it."""
+"""Linearity analysis: whether a value is linear in the sums over rows that precede it.
+
+Gradient accumulation is exact where the loss is.
+"""
 
 import enum
 from collections.abc import Callable, Sequence

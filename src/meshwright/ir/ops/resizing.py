@@ -1,4 +1,4 @@
-"""Running an operation on more or fewer rows or layers than it was traced for."""
+"""Rewriting an operation's shape parameters for another number of rows or layers."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Which values are narrow and which are exact, by following paths through a graph."""
+"""The mixed-precision policy: which values take the compute type, and which stay unrounded."""
 
 import collections
 import math

@@ -1,4 +1,4 @@
-"""Writing a graph again with the types that the policy chose."""
+"""Rewriting a graph with the casts that the mixed-precision policy chose."""
 
 import functools
 from collections.abc import Mapping, Sequence

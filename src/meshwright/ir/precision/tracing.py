@@ -1,4 +1,4 @@
-"""Tracing a loss with its parameters in the compute type, and its data as it is."""
+"""Tracing a loss for mixed precision: parameters in the compute type, and data as it is."""
 
 import collections
 import contextlib

@@ -1,1 +1,1 @@
-"""Following a batch's rows through a loss, to tell whether micro-batches are exact."""
+"""Batch-dim analysis: whether a loss's rows are independent, so that micro-batches are exact."""

@@ -1,4 +1,4 @@
-"""Whether a loss can be computed a few rows at a time, and if not, why."""
+"""`BatchAnalysis`: whether gradient accumulation is exact for a loss, and if not, why."""
 
 import dataclasses
 import functools

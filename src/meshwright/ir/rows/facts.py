@@ -1,6 +1,6 @@
-"""Following a batch's rows through a graph, by comparing traces at two row counts.
+"""Batch-dim propagation through a graph, by comparing its traces at two batch sizes.
 
-A value whose shape differs between the traces has rows. `row_rules` says what each operation does
+A value whose shape differs between the traces has rows. `rules.py` says what each operation does
 with them; this module carries that through loops, branches and custom derivatives.
 """
 

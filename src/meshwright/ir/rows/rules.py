@@ -1,4 +1,4 @@
-"""What one operation does to the rows of a batch."""
+"""Batch-dim rules for one operation: whether it keeps rows apart, reduces them or mixes them."""
 
 import dataclasses
 import math

@@ -1,1 +1,1 @@
-"""Data parallelism and micro-batches: splitting a loss by rows, and reducing its gradients."""
+"""Data parallelism and gradient accumulation: a loss split by rows, and its gradients reduced."""

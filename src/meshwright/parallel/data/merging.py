@@ -1,4 +1,4 @@
-"""Collectives over many arrays as one message, for CPU processes.
+"""Bucketed collectives: many arrays reduced or all-gathered as one message, for CPU processes.
 
 XLA merges small collectives on accelerators, but between CPU processes each array is a message of
 its own, and each message costs milliseconds. These functions run under `shard_map`.

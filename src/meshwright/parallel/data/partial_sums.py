@@ -1,4 +1,4 @@
-"""The arithmetic of a split loss: dealing rows out, and putting the shares together again."""
+"""Gradient accumulation's arithmetic: dealing rows to micro-batches, combining partial sums."""
 
 import dataclasses
 from collections.abc import Sequence

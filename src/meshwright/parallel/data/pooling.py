@@ -1,4 +1,4 @@
-"""Pooling the results of several batches into the result that they would have as one.
+"""Exact metrics over a data set: several batches' results pooled as if they were one batch.
 
 Each batch gives its sums over rows. Those are added, and so are the constants that count its rows
 or tokens. The last few operations of the loss then run once, on the pooled values.

@@ -1,4 +1,7 @@
-"""Running each replica by itself, and adding up their gradients once for each step."""
+"""Data-parallel collectives under `shard_map`: gradient all-reduce or reduce-scatter, once a step.
+
+Sharded weights are all-gathered here too, as in ZeRO.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Running some rows of a micro-batch as if the rest were there, and the padding were not."""
+"""Per-replica row slices: padding masks, and random draws that equal those of one device."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""A loss in three parts, so that micro-batches add up to the whole batch.
+"""Exact gradient accumulation: a loss split in three, so that micro-batches add up to the batch.
 
 The *head* computes, on the whole batch, the sums that need no trained weight, such as a mask's
 count. The *body* runs on each micro-batch and gives its share of the *partial sums*. The *tail*

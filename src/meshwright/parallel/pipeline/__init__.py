@@ -1,1 +1,1 @@
-"""Pipeline parallelism: cutting a graph into pieces, and placing state on stages."""
+"""Pipeline parallelism, as in GPipe: cutting a graph into pieces, and placing state on stages."""

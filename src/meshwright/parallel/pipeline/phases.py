@@ -1,4 +1,4 @@
-"""Spreading a graph over stages whose devices no single program can span.
+"""MPMD partitioning of a graph that spans stages, such as the update, into per-stage programs.
 
 An operation runs where its largest operand lies. One that reads only scalars runs on every stage
 that needs it. A new phase starts wherever a value crosses between stages.

@@ -1,4 +1,7 @@
-"""Cutting a loss into consecutive pieces, each with its own variables."""
+"""Cutting a loss graph into pipeline pieces, each with its own variables.
+
+A *piece* is what Megatron-LM calls a model chunk or virtual stage. A stage runs `chunks` of them.
+"""
 
 import bisect
 import dataclasses

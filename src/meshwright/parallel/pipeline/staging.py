@@ -1,4 +1,4 @@
-"""Which stage holds each variable and slot under a plan with several pieces."""
+"""Stage placement: which stage stores each variable, tied ones too, and its optimizer state."""
 
 import dataclasses
 import functools

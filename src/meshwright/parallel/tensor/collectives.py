@@ -1,4 +1,8 @@
-"""The tensor axis's collectives and layout changes, which `partition` writes into a graph."""
+"""Tensor-parallel collectives under `shard_map`: the operations that `partition.py` writes.
+
+They take the place of Megatron-LM's column-parallel and row-parallel linear layers, and of its
+vocabulary-parallel embedding.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence

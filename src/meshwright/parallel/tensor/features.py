@@ -1,4 +1,4 @@
-"""Following each dim that a weight makes, until other weights consume it.
+"""Finding tensor-parallel regions: each dim that a weight makes, up to the weights that sum it.
 
 The hidden width of an MLP, the heads of attention, a vocabulary and a convolution's channels are
 all such *features*. Nothing here depends on the number of devices, or on a layer's name.

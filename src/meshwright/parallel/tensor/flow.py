@@ -1,4 +1,4 @@
-"""What splitting along a dim needs to know of a graph, whatever the number of devices.
+"""Dataflow for sharding propagation: dim labels, and which values are weights or activations.
 
 The labels are those of `dims_of`, and some more: these cross an operation at the price of a
 collective, which suits a split over devices but would be wrong for a batch's rows.

@@ -1,4 +1,4 @@
-"""Tensor layouts from the graph, and what they mean for a step's work and traffic."""
+"""Tensor-parallel layouts for a task, with the split work and collectives that follow."""
 
 import dataclasses
 import functools

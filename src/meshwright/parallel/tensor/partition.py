@@ -1,4 +1,4 @@
-"""Writing the activations' layouts into a graph, as operations that `collectives` runs.
+"""Writing tensor parallelism into a graph, as operations that `collectives.py` runs.
 
 Only the edges of a split region are written, and XLA fills in what lies between:
 

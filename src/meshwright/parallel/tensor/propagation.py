@@ -1,4 +1,4 @@
-"""From split variables to split activations, and the collectives between them."""
+"""Sharding propagation on the tensor axis: from split weights to activations and collectives."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""Choosing the features to split over the tensor axis, and so each parameter's split dim."""
+"""Choosing column-parallel and row-parallel weights: which features split over the tensor axis."""
 
 import collections
 import dataclasses

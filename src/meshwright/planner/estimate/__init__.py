@@ -1,1 +1,1 @@
-"""The cost model: a step's seconds and bytes under a choice of settings."""
+"""The cost model: step time and peak memory under a choice of settings."""

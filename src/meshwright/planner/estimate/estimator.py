@@ -1,4 +1,4 @@
-"""The time and memory of a step under a choice of settings."""
+"""Step time: kernels, collectives, the pipeline's bubble, the update and dispatch, added up."""
 
 import functools
 from collections.abc import Mapping

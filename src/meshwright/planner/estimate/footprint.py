@@ -1,4 +1,4 @@
-"""What each stage holds under a choice of settings. It does not depend on the devices' speed."""
+"""Peak memory on each stage: weights, gradients, optimizer state and residuals in flight."""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The bytes of variables, gradients and slots on one device, for any layout and any cuts."""
+"""Bytes of weights, gradients and optimizer state on a device, for any sharding and cuts."""
 
 import bisect
 import collections

@@ -1,4 +1,4 @@
-"""A loss as the kernels that a compiler makes of it: matmuls, and fused runs between them."""
+"""A model of XLA's fusion: a loss as matmul kernels, and the fused operations between them."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping

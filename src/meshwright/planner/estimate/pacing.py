@@ -1,4 +1,4 @@
-"""How long a schedule takes and what it holds: by a formula in the search, then by simulation."""
+"""A schedule's makespan and residuals in flight: by formula in the search, then by simulation."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""From amounts of work and traffic to seconds, on one cluster."""
+"""From FLOPs and bytes to seconds: a roofline for kernels, and a ring model for collectives."""
 
 import dataclasses
 import functools

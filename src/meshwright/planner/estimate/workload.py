@@ -1,4 +1,4 @@
-"""What one device does and keeps for a micro-batch, segment by segment, whatever its speed."""
+"""A device's FLOPs, residuals and tensor collectives for a micro-batch, segment by segment."""
 
 import collections
 import dataclasses

@@ -1,1 +1,1 @@
-"""Compiling a plan's programs from shapes alone, and reading their collectives."""
+"""Ahead-of-time compilation of a plan's programs from shapes alone, and their collectives."""

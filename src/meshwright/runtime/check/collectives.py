@@ -1,4 +1,4 @@
-"""Reading the collectives out of a compiled program's text."""
+"""Counting the collectives in a compiled program's HLO text."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""A plan's step as programs, built from shapes alone."""
+"""Lowering and compiling a plan's step from shapes alone, to report its collectives."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Compiling a pipeline's programs without running them.
+"""Ahead-of-time compilation of a pipeline's programs, with no weights allocated.
 
 The executor's own step is traced, with shapes for weights and one micro-batch of each size. Each
 call in that trace is then compiled for the layouts that the calls before it give.

@@ -1,1 +1,1 @@
-"""The engine for several stages, whose programs the host dispatches by a schedule."""
+"""The MPMD engine, for pipelines: the host dispatches each stage's programs by a schedule."""

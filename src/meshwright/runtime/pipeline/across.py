@@ -1,7 +1,7 @@
-"""The work before and after a pipeline's schedule, as functions of whole variables.
+"""The work that spans all stages: the loss's head before a schedule, its tail and the update after.
 
 Each is written as for one device. It is then traced, rewritten for stacks that are held in parts,
-and spread over the stages.
+and partitioned over the stages.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""A plan with several pieces: each stage keeps its own variables and slots on its own devices."""
+"""The pipeline's `Engine`: each stage stores its variables and optimizer state on its own mesh."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Running any valid schedule: one host thread dispatches every stage's actions ahead of them."""
+"""The schedule executor: one host thread dispatches every stage's actions asynchronously.
+
+GPipe, 1F1B, Zero Bubble and a user's own schedule all run through this one loop.
+"""
 
 import collections
 import functools

@@ -1,4 +1,4 @@
-"""The arrays that a pipeline's stages keep between steps."""
+"""A pipeline's variables or optimizer state, stored in parts on the stages between steps."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence

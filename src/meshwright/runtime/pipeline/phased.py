@@ -1,4 +1,4 @@
-"""Running one graph across stages: the optimizer, and a loss's head and tail."""
+"""Running a graph that spans stages, such as the update, as a jitted program for each phase."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence

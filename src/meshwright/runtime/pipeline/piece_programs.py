@@ -1,4 +1,4 @@
-"""The compiled programs of one piece of a pipeline, for micro-batches of one size.
+"""The jitted forward, backward and gradient-reduction programs of one pipeline piece.
 
 Every array that belongs to a micro-batch has a leading dim with an entry for each replica that
 runs by itself. So has a piece's sum of gradients, which is reduced only when the step ends.

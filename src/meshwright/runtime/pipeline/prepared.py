@@ -1,4 +1,4 @@
-"""Everything about a pipeline's step that does not change from one batch to the next."""
+"""A pipeline step's static part: its programs and their dispatch order, for one batch shape."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The stages' devices: moving arrays between them, and not queueing too much on them."""
+"""The stages' meshes: point-to-point transfers between them, and a limit on queued programs."""
 
 import collections
 import functools

@@ -1,1 +1,1 @@
-"""The engine for one stage, whose step is a single SPMD program."""
+"""The SPMD engine, for one stage: a step is a single jitted program."""

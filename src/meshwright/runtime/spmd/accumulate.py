@@ -1,4 +1,7 @@
-"""A batch's loss and gradient on one stage, as a loop over its micro-batches."""
+"""Gradient accumulation on one stage: a `scan` over micro-batches, manual where it can be.
+
+*Manual* means under `shard_map` over the data axis, where gradients are reduced once for each step.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""A plan with one stage: each step is one compiled program, with its state donated."""
+"""The SPMD training step: one jitted program with donated state, and the engine that holds it."""
 
 import dataclasses
 import functools
