@@ -16,8 +16,9 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
-from meshwright.ir.ops.dims import dims_of
+from meshwright.ir.ops.dims import FUSED_ATTENTION, dims_of
 from meshwright.ir.trace import bind
+from meshwright.lowering.fused_attention import attend
 from meshwright.parallel.data.partial_sums import lengthened, wide
 from meshwright.parallel.data.reduction import rows_spec
 from meshwright.parallel.data.row_slices import RowSlice
@@ -53,6 +54,8 @@ class Lowering:
     def __call__(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         if op.name in COLLECTIVES:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
+        if op.name in FUSED_ATTENTION:
+            return attend(op, args, self.mesh, self.manual)
         if self.window is None:
             return self._apply(op, args)
         if self.window.draws(op):

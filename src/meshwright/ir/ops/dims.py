@@ -41,6 +41,8 @@ ELEMENTWISE = frozenset(
     tanh tanpi threefry2x32 xor zeta""".split()  # noqa: SIM905
 )
 
+FUSED_ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+
 _REDUCTIONS = {
     "reduce_sum": "sum",
     "reduce_max": "max",
@@ -202,6 +204,24 @@ def _scatter(op: Op) -> Dims:
     return Dims(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
 
 
+def _fused_attention(op: Op) -> Dims:
+    """Either pass of cuDNN's kernel. Its layout says whether the heads precede the sequence.
+
+    A bias and lengths get no labels, and nor do the rows under its own dropout, which numbers them.
+    """
+    rows = None if op.params["dropout_rate"] else 0
+    array = (rows, 1, None, None) if op.params["layout"] else (rows, None, 1, None)
+    arrays, log_sums = dict.fromkeys(range(3), array), (rows, 1, None)
+    inputs: dict[int, Labels] = {**arrays}
+    outputs: dict[int, Labels] = {0: array, 1: log_sums}
+    if op.name == "dot_product_attention_bwd_wrapper":
+        inputs, outputs = {**arrays, 10: log_sums, 11: array, 12: array}, {**arrays}
+    return Dims(
+        tuple(inputs.get(i, (None,) * value.ndim) for i, value in enumerate(op.inputs)),
+        tuple(outputs.get(i, (None,) * value.ndim) for i, value in enumerate(op.outputs)),
+    )
+
+
 def _each(names: Iterable[str] | str, rule: Callable[[Op], Dims]) -> dict[str, Any]:
     return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
 
@@ -213,6 +233,7 @@ def _last(op: Op, count: int) -> range:
 _RULES: dict[str, Callable[[Op], Dims]] = {
     **_each(ELEMENTWISE, _elementwise),
     **_each(_REDUCTIONS, _reduce),
+    **_each(FUSED_ATTENTION, _fused_attention),
     **_each("optimization_barrier device_put", _pairwise),
     **_each("bitcast_convert_type random_wrap random_unwrap", _leading),
     **_each("random_bits random_split empty empty2", lambda op: _except(op, ())),

@@ -84,7 +84,7 @@ class Flow:
     def _rule(self, op: Op) -> Dims | None:
         rule = dims_of(op)
         if rule is None:
-            return _fused_attention(op) if op.name == "dot_product_attention_fwd_wrapper" else None
+            return None
         if op.name in _CUTS and (found := _CUTS[op.name](self, op, rule)):
             self.cuts[op], made = found
             inputs = _labelled(rule.inputs[0], self.cuts[op].dim)
@@ -200,17 +200,6 @@ def _grouped(op: Op, rule: Dims) -> Dims:
     left, right, out = op.params["dimension_numbers"]
     inputs = (_labelled(rule.inputs[0], left[1]), _labelled(rule.inputs[1], right[0]))
     return Dims(inputs, (_labelled(rule.outputs[0], out[1]),))
-
-
-def _fused_attention(op: Op) -> Dims:
-    """cuDNN's kernel keeps heads apart. Its layout says whether they precede the sequence."""
-    heads = (None, 0, None, None) if op.params["layout"] else (None, None, 0, None)
-
-    def labels(value: Value, has_heads: bool) -> Labels:
-        return heads if has_heads and value.ndim == 4 else (None,) * value.ndim
-
-    inputs = tuple(labels(value, i < 3) for i, value in enumerate(op.inputs))
-    return Dims(inputs, tuple(labels(value, i == 0) for i, value in enumerate(op.outputs)))
 
 
 _WIDER = {"gather": _lookup, "conv_general_dilated": _grouped}
