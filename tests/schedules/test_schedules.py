@@ -21,6 +21,16 @@ def parse(*rows, **counts):
     return Schedule(actions, **counts)
 
 
+def placed(*stages):
+    """One micro-batch's passes, with piece `i` on `stages[i]`."""
+    pieces = list(enumerate(stages))
+    passes = [("forward", pieces), ("backward", pieces[::-1])]
+    return Schedule(
+        [(kind, 0, piece) for kind, order in passes for piece, stage in order if stage == n]
+        for n in range(max(stages) + 1)
+    )
+
+
 def runs_in_order(order, schedule):
     """Whether each action finds its inputs there. This shares nothing with the validator."""
     done = set()
@@ -92,6 +102,18 @@ def test_a_time_for_each_piece_and_cut():
     assert simulate(build("interleaved", 1, 1, 2), 1, 1, transfer=9).makespan == 2
 
 
+def test_pieces_lie_where_their_actions_are():
+    v = placed(0, 1, 1, 0)
+    assert [v.stage_of(piece) for piece in range(4)] == [0, 1, 1, 0]
+    # The turn of the V stays on one stage, so its transfer is free.
+    assert simulate(v, 2, 2, transfer=[10, 100, 1000]).makespan == 8 + 2 * 1010
+    assert v.steps.held([1, 2, 4, 8]) == [9, 6]
+    assert str(v).splitlines() == [
+        "stage 0 | F0a .   .   F0b B0b---- .   .   .   .   B0a----",
+        "stage 1 | .   F0a F0b .   .   .   B0b---- B0a---- .   .",
+    ]
+
+
 def test_only_the_split_passes_of_a_mixed_schedule_are_split():
     schedule = parse("F0 F1 B0 B1", "F0 B0 F1 B1 W1")
     assert schedule.split == {(1, 1)}
@@ -131,7 +153,12 @@ def test_shuffled_schedules_are_valid_just_when_they_can_run():
         (parse("F0 B0 B0"), "done so before"),
         (parse("F0 W0 B0"), "deadlocks"),
         (parse("F1 F0 B0 B1"), "forward passes in order"),
-        (Schedule([[("forward", 0, 1)], []]), "lies on stage 1"),
+        (
+            Schedule([[("forward", 0, 1)], [("backward", 0, 1), ("weights", 0, 1)]]),
+            "Stage 0 runs the forward pass .* lies on stage 1",
+        ),
+        (placed(1, 0), "Piece 0 lies on stage 1"),
+        (placed(0, 1, 1, 1), r"Stage 1 runs the pieces \[1, 2, 3\], and chunks=2"),
         (
             parse("F0 B0 F1 B1", "F0 F1 B0 B1"),
             r"(?s)deadlocks.*stage 0 \| F0 \[B0\] F1 B1\nstage 1 \| F0 \[F1\] B0 B1",
@@ -151,6 +178,7 @@ def test_faults_are_named(schedule, message):
         (lambda: build("1f1b", 2, 2, 2), mw.Error, "interleaved"),
         (lambda: build("1f1b", 2, 0), mw.Error, "microbatches=0"),
         (lambda: build("1f1b", 2.0, 2), TypeError, "stages"),
+        (lambda: build("1f1b", 2, 1).stage_of(2), mw.Error, "No stage runs piece 2"),
         (lambda: Action("sideways", 0, 0), mw.Error, "'forward'"),
         (lambda: Action("forward", -1, 0), mw.Error, "microbatch=-1"),
         (lambda: Schedule([Action("forward", 0, 0)]), TypeError, "for each stage"),

@@ -83,9 +83,9 @@ def _table(table: Table) -> str:
 
 
 def _timeline(plan: Plan, estimate: Estimate) -> str:
-    pieces = estimate.pieces
+    pieces, schedule = estimate.pieces, schedule_of(plan, plan.microbatches)
     run = schedules.simulate(
-        schedule_of(plan, plan.microbatches),
+        schedule,
         [piece.forward for piece in pieces],
         [piece.backward for piece in pieces],
         [piece.weights for piece in pieces],
@@ -96,11 +96,8 @@ def _timeline(plan: Plan, estimate: Estimate) -> str:
     paths: dict[tuple[str, int], list[str]] = {}
     labels = []
     for action, start, end in zip(run.actions, run.starts, run.ends, strict=True):
-        x, y, width = (
-            _MARGIN + start * scale,
-            action.piece % plan.stages * lane,
-            (end - start) * scale,
-        )
+        x, width = _MARGIN + start * scale, (end - start) * scale
+        y = schedule.stage_of(action.piece) * lane
         box = f"M{x:.2f} {y}h{width:.2f}v{lane - 2}h-{width:.2f}z"
         paths.setdefault((action.kind, action.microbatch % 2), []).append(box)
         if lane > 12 and width > 3 + 7 * len(number := str(action.microbatch)):

@@ -1,8 +1,9 @@
 """A schedule's dependency graph, and its faults, such as a missing action or a deadlock."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from meshwright.errors import Error
@@ -67,9 +68,17 @@ class Steps:
         return tuple(n / self.chunks for n in self.held([1] * (self.stages * self.chunks)))
 
 
+def placement(rows: Rows) -> dict[int, int]:
+    """The stage of each piece that has an action. If stages disagree, the one with the most."""
+    counts = collections.Counter((a.piece, stage) for stage, row in enumerate(rows) for a in row)
+    return dict(pair for pair, _ in reversed(counts.most_common()))
+
+
 def resolve(rows: Rows, microbatches: int, chunks: int) -> Steps:
     """Order the actions of all stages, or raise `Error` with the first fault."""
-    present = _check_complete(rows, microbatches, chunks)
+    stage_of = placement(rows)
+    present = _check_complete(rows, stage_of, microbatches, chunks)
+    _check_placement(stage_of, len(rows), chunks)
     stages, last = len(rows), len(rows) * chunks - 1
     steps = Steps(stages, chunks, [], [])
     done: dict[Key | None, int] = {None: -1}
@@ -89,7 +98,7 @@ def resolve(rows: Rows, microbatches: int, chunks: int) -> Steps:
                 work = INPUTS if ("weights", microbatch, piece) in present else WHOLE
             else:
                 work = FORWARD if kind == "forward" else WEIGHTS
-            crosses = source is not None and source[2] != piece and stages > 1
+            crosses = source is not None and stage_of[source[2]] != stage
             cut = piece - (kind == "forward") if crosses else -1
             done[key] = len(steps.actions)
             steps.actions.append(action)
@@ -98,7 +107,7 @@ def resolve(rows: Rows, microbatches: int, chunks: int) -> Steps:
             if key in waiting:
                 ready.append(waiting.pop(key))
     if len(steps.actions) < len(present):
-        _deadlock(rows, reached, chunks)
+        _deadlock(rows, stage_of, reached, chunks)
     _check_order(rows, chunks)
     return steps
 
@@ -113,16 +122,18 @@ def _source(key: Key, last: int) -> Key | None:
     return ("forward", microbatch, piece) if piece == last else ("backward", microbatch, piece + 1)
 
 
-def _check_complete(rows: Rows, microbatches: int, chunks: int) -> set[Key]:
-    stages, pieces = len(rows), len(rows) * chunks
+def _check_complete(
+    rows: Rows, stage_of: Mapping[int, int], microbatches: int, chunks: int
+) -> set[Key]:
+    pieces = len(rows) * chunks
     present: set[Key] = set()
     for stage, row in enumerate(rows):
         for action in row:
             key = action.kind, action.microbatch, action.piece
             if action.microbatch >= microbatches or action.piece >= pieces:
                 fault = f"there are {microbatches} micro-batches and {pieces} pieces, from 0"
-            elif action.piece % stages != stage:
-                fault = f"that piece lies on stage {action.piece % stages}. Move it there"
+            elif stage_of[action.piece] != stage:
+                fault = f"that piece lies on stage {stage_of[action.piece]}. Move it there"
             elif key in present:
                 fault = "it has done so before. Remove one of the two"
             else:
@@ -134,8 +145,26 @@ def _check_complete(rows: Rows, microbatches: int, chunks: int) -> set[Key]:
             for kind in ("forward", "backward"):
                 if (kind, microbatch, piece) not in present:
                     missing = Action(kind, microbatch, piece)
-                    raise Error(f"{missing!r} is missing. Add it to stage {piece % stages}.")
+                    where = f"stage {stage_of[piece]}" if piece in stage_of else "a stage"
+                    raise Error(f"{missing!r} is missing. Add it to {where}.")
     return present
+
+
+def _check_placement(stage_of: Mapping[int, int], stages: int, chunks: int) -> None:
+    held: list[list[int]] = [[] for _ in range(stages)]
+    for piece in range(stages * chunks):
+        stage = stage_of[piece]
+        if stage and not held[stage - 1]:
+            raise Error(
+                f"Piece {piece} lies on stage {stage}, and no earlier piece on stage {stage - 1}. "
+                "List the stages in the order in which a micro-batch first reaches them."
+            )
+        held[stage].append(piece)
+        if len(held[stage]) > chunks:
+            raise Error(
+                f"Stage {stage} runs the pieces {held[stage]}, and chunks={chunks}. "
+                "Give every stage the same number of pieces."
+            )
 
 
 def _check_order(rows: Rows, chunks: int) -> None:
@@ -151,7 +180,7 @@ def _check_order(rows: Rows, chunks: int) -> None:
         expected[action.piece] += 1
 
 
-def _deadlock(rows: Rows, reached: list[int], chunks: int) -> NoReturn:
+def _deadlock(rows: Rows, stage_of: Mapping[int, int], reached: list[int], chunks: int) -> NoReturn:
     stuck = {n: row[reached[n]] for n, row in enumerate(rows) if reached[n] < len(row)}
     # Every stuck stage waits for a stuck stage, so following the waits ends in a cycle.
     stage, waits = min(stuck), dict[int, str]()
@@ -159,7 +188,7 @@ def _deadlock(rows: Rows, reached: list[int], chunks: int) -> NoReturn:
         action = stuck[stage]
         source = _source((action.kind, action.microbatch, action.piece), len(rows) * chunks - 1)
         assert source is not None
-        owner = source[2] % len(rows)
+        owner = stage_of[source[2]]
         waits[stage] = f"Stage {stage} waits for {Action(*source)}, on stage {owner}."
         stage = owner
     cycle = list(waits)[list(waits).index(stage) :]

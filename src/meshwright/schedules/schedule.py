@@ -8,12 +8,12 @@ from typing import Any
 from meshwright.errors import Error, listing, whole_number
 from meshwright.schedules import timeline
 from meshwright.schedules.action import KINDS, Action
-from meshwright.schedules.dependencies import Steps, resolve
+from meshwright.schedules.dependencies import Steps, placement, resolve
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Schedule:
-    """A list of actions for each stage. Piece `p` of the model lies on stage `p % stages`.
+    """A list of actions for each stage. A piece of the model lies on the stage that runs it.
 
     The counts default to those that the actions imply. An action may be given as a plain
     `(kind, microbatch, piece)`. Printing a schedule draws its timeline.
@@ -60,6 +60,21 @@ class Schedule:
     def pieces(self) -> int:
         """The number of pieces that the model is cut into."""
         return self.stages * self.chunks
+
+    def stage_of(self, piece: int) -> int:
+        """The stage that runs a piece, be the pieces placed in a loop, as a V or otherwise.
+
+        >>> from meshwright.schedules import build
+        >>> [build("interleaved", 2, 1, chunks=2).stage_of(piece) for piece in range(4)]
+        [0, 1, 0, 1]
+        """
+        if piece not in self._placement:
+            raise Error(f"No stage runs piece {piece!r}. There are {self.pieces} pieces, from 0.")
+        return self._placement[piece]
+
+    @functools.cached_property
+    def _placement(self) -> dict[int, int]:
+        return placement(self.actions)
 
     @functools.cached_property
     def steps(self) -> Steps:
@@ -117,7 +132,8 @@ class Schedule:
         # One column each for the forward pass, the inputs' gradient and the weights' gradient.
         units = [1.0] * self.pieces
         starts, ends = steps.run(units, units, units, [0.0] * (self.pieces - 1))
-        return timeline.draw(zip(steps.actions, starts, ends, strict=True), self.stages)
+        spans = {a: span for a, *span in zip(steps.actions, starts, ends, strict=True)}
+        return timeline.draw(self.actions, spans, self.chunks)
 
 
 def _listed(value: Any) -> Iterable[Any]:

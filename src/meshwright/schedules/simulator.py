@@ -55,7 +55,7 @@ def simulate(
 
     A number is the time of one micro-batch in a stage's whole share of the model, which the
     stage's chunks divide equally. A list has a time for each piece, or for each cut in `transfer`.
-    A transfer delays its receiver and occupies no stage.
+    A transfer delays its receiver and occupies no stage. Within one stage it takes no time.
 
     >>> from meshwright.schedules import build
     >>> simulate(build("1f1b", stages=4, microbatches=9), forward=1, backward=2).bubble

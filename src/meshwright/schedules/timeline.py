@@ -1,31 +1,32 @@
 """Schedules drawn as text: `F3` is micro-batch 3's forward pass, and `F3b` that of chunk two."""
 
 import string
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from meshwright.schedules.action import Action
 
 
-def draw(spans: Iterable[tuple[Action, float, float]], stages: int) -> str:
-    """A line for each stage and a column for each unit of time. Dots are idle time."""
-    spans = list(spans)
-    chunked = any(action.piece >= stages for action, _, _ in spans)
-    labels = [_label(action, stages, chunked) for action, _, _ in spans]
-    width = 1 + max(map(len, labels))
-    columns = round(max(end for _, _, end in spans))
-    rows = [[".".ljust(width)] * columns for _ in range(stages)]
-    for label, (action, start, end) in zip(labels, spans, strict=True):
-        first, length = round(start), round(end - start)
-        cell = label.ljust(length * width - 1, "-" if length > 1 else " ") + " "
-        rows[action.piece % stages][first : first + length] = [cell] + [""] * (length - 1)
-    return _lines("".join(row) for row in rows)
+def draw(
+    rows: Sequence[Sequence[Action]], spans: Mapping[Action, Sequence[float]], chunks: int
+) -> str:
+    """A line for each stage, from each action's start and end. Dots are idle units of time."""
+    labels = [_labels(row, chunks) for row in rows]
+    width = 1 + max(len(label) for row in labels for label in row)
+    columns = round(max(end for _, end in spans.values()))
+    lines = [[".".ljust(width)] * columns for _ in rows]
+    for line, row, named in zip(lines, rows, labels, strict=True):
+        for action, label in zip(row, named, strict=True):
+            first, end = map(round, spans[action])
+            cell = label.ljust((end - first) * width - 1, "-" if end - first > 1 else " ") + " "
+            line[first:end] = [cell] + [""] * (end - first - 1)
+    return _lines(map("".join, lines))
 
 
 def grid(rows: Sequence[Sequence[Action]], chunks: int, marked: Collection[Action] = ()) -> str:
     """Each stage's actions in order, with brackets around the `marked` ones and what is near."""
 
     def line(row: Sequence[Action]) -> str:
-        cells = [_label(action, len(rows), chunks > 1) for action in row]
+        cells = _labels(row, chunks)
         places = [place for place, action in enumerate(row) if action in marked]
         for place in places:
             cells[place] = f"[{cells[place]}]"
@@ -41,10 +42,12 @@ def grid(rows: Sequence[Sequence[Action]], chunks: int, marked: Collection[Actio
     return _lines(map(line, rows))
 
 
-def _label(action: Action, stages: int, chunked: bool) -> str:
-    chunk = action.piece // stages
-    suffix = string.ascii_lowercase[chunk] if chunk < 26 else f".{chunk}"
-    return f"{action.kind[0].upper()}{action.microbatch}{suffix * chunked}"
+def _labels(row: Sequence[Action], chunks: int) -> list[str]:
+    suffixes = {
+        piece: (string.ascii_lowercase[chunk] if chunk < 26 else f".{chunk}") * (chunks > 1)
+        for chunk, piece in enumerate(sorted({action.piece for action in row}))
+    }
+    return [f"{a.kind[0].upper()}{a.microbatch}{suffixes[a.piece]}" for a in row]
 
 
 def _lines(rows: Iterable[str]) -> str:
