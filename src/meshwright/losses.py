@@ -14,8 +14,8 @@ from meshwright.frontends.base import Arrays, is_array, is_inexact
 from meshwright.frontends.layers import normalizers_of
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Value
-from meshwright.ir.layers import is_under
 from meshwright.ir.loss import LossGraph
+from meshwright.ir.marks import is_within
 from meshwright.ir.precision.tracing import trace_mixed
 from meshwright.ir.running_sums import without_running_sums
 from meshwright.sharding.batches import BatchShape
@@ -92,7 +92,7 @@ def _assigned(model: AbstractModel, before: Arrays, after: Arrays) -> list[str]:
     """The parameters that a call replaced, but for those that a layer normalises in place."""
     paths = [p for p in before if p in model.trainable and after.get(p, before[p]) is not before[p]]
     layers = normalizers_of(model.frame.build(before)) if paths else []
-    return [p for p in paths if not any(not layer or is_under(p, layer) for layer in layers)]
+    return [p for p in paths if not any(is_within(p, layer) for layer in layers)]
 
 
 def _warn_of_writes(lost: list[str]) -> None:

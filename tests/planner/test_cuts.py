@@ -1,5 +1,6 @@
 """Where a model is cut."""
 
+import collections
 import itertools
 
 import jax
@@ -12,7 +13,9 @@ from oracle import assert_matches, plan_for
 from toys import points
 
 import meshwright as mw
+from meshwright.ir.layers import rematerialize
 from meshwright.planner.balance import balance
+from meshwright.task import traced
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -186,3 +189,93 @@ def test_a_stack_whose_statistics_two_scans_update_in_turn_is_never_cut_apart():
     assert plan_for(task, stages=2).cuts == ("1",)
     with pytest.raises(mw.Error, match="at most 2 pieces"):
         plan_for(task, stages=3)
+
+
+def flat_task(name, layers=4):
+    """Residual layers of three matrices in a flat dictionary, with keys from `name.format`."""
+
+    def init():
+        rng = np.random.default_rng(0)
+        paths = [name.format(i=i, w=w) for i in range(layers) for w in "qko"]
+        return {path: np.float32(rng.normal(size=(4, 4)) / 2) for path in paths}
+
+    def loss(p, batch):
+        x = batch["x"]
+        for i in range(layers):
+            q, k, o = (p[name.format(i=i, w=w)] for w in "qko")
+            x = x + (jnp.tanh(x @ q) * (x @ k)) @ o
+        return jnp.square(x).mean()
+
+    return mw.Task(init, loss, optax.sgd(0.01), points(8))
+
+
+def layer_starts(task):
+    backbone = traced(task).loss_graph(traced(task).example, True).backbone()
+    return [boundary.name for boundary in backbone.boundaries if not boundary.inside]
+
+
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [
+        ("layers.{i}.{w}", "layers.{i}"),
+        ("layer_{i}_{w}", "layer_{i}"),
+        ("l{i}_{w}1", "l{i}"),
+        ("layer_{i}_{w}/kernel", "layer_{i}"),
+        ("h.{i}.attn.c_{w}.weight", "h.{i}"),
+        ("params/model.layers.{i}.self_attn.{w}_proj.weight", "params/model.layers.{i}"),
+        ("blocks/{i}/attn.{w}", "blocks/{i}"),
+        ("net.blocks/{i}.{w}/w", "net.blocks/{i}"),
+        ("layers[{i}]['{w}']", "layers[{i}]"),
+        ("{w}_{i}", "q_{i}"),
+        ("{w}/{i}", "q/{i}"),
+    ],
+)
+def test_flat_names_are_cut_and_recomputed_between_layers(name, cut):
+    task = flat_task(name, layers=3)
+    cuts = tuple(cut.format(i=i) for i in (1, 2))
+    assert plan_for(task, stages=3, chunks=1).cuts == cuts
+    graph = rematerialize(traced(task).loss_graph(traced(task).example, True).backbone(), "full")
+    matmuls = collections.Counter(op.scopes for op in graph.ops if op.name == "dot_general")
+    assert list(matmuls.values()) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("cut", "first"), [("layers.2", 6), ("layers.2.k", 7)])
+def test_a_cut_in_flat_names_is_pinned_and_saved(cut, first, tmp_path):
+    task = flat_task("layers.{i}.{w}")
+    assert_matches(task, [points(8)], stages=2, cuts=[cut]).plan.save(tmp_path / "plan.json")
+    trainer = mw.Trainer(task, mw.Plan.load(tmp_path / "plan.json"))
+    assert trainer.plan.cuts == (cut,)
+    assert sum(jax.devices()[0] in x.devices() for x in trainer.variables.values()) == first
+
+
+def chain_task(paths, width=lambda path: 4):
+    def loss(p, x):
+        for path in paths:
+            x = jnp.tanh(x @ p[path] @ p[path].T)
+        return x.mean()
+
+    weights = {path: np.ones((4, width(path)), np.float32) for path in paths}
+    return mw.Task(lambda: weights, loss, optax.sgd(1), mw.Spec((8, 4)))
+
+
+def test_a_parameters_own_path_does_not_stand_for_its_namesakes():
+    task = chain_task(["fc1_gate", "fc1", "fc2"])
+    trainer = mw.Trainer(task, plan_for(task, stages=2, cuts=["fc1"]))
+    assert trainer.variables["fc1_gate"].devices() != trainer.variables["fc1"].devices()
+
+
+def test_a_numbered_group_that_only_holds_layers_is_no_layer():
+    stages = [f"layer{s}.{b}.conv{c}.weight" for s in (1, 2) for b in (0, 1) for c in (1, 2)]
+    assert layer_starts(chain_task(stages)) == ["layer2"]
+    widening = chain_task(stages, lambda path: 4 * int(path[5]))
+    assert layer_starts(widening) == ["layer1.1", "layer2", "layer2.1"]
+    named = chain_task(["gpt2.h.0.w", "gpt2.h.1.w", "head"])
+    assert layer_starts(named) == ["gpt2.h.1", "head"]
+
+
+def test_a_stack_in_a_flat_dictionary_is_named_by_its_group():
+    weights = dict.fromkeys(["layers.q", "layers.k"], np.ones((4, 4, 4), np.float32))
+    task = mw.Task(
+        lambda: weights, lambda p, x: scan(x, *p.values()).mean(), optax.sgd(1), mw.Spec((8, 4))
+    )
+    assert plan_for(task, stages=2, chunks=1).cuts == ("layers[2]",)

@@ -4,14 +4,16 @@ The *backbone* is the operations that depend on both a parameter and the batch. 
 recomputation both fall on it.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 
 from meshwright.ir.graph import Graph, Op, Scope, Value
+from meshwright.ir.groups import Groups, numbered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,23 +94,40 @@ class Backbone:
     def boundaries(self) -> list[Boundary]:
         """One place before each operation that reads a new parameter, where least data is live."""
         readers = [i for i, paths in enumerate(self.first_reads) if paths]
-        root = len(common_prefix(path for paths in self.first_reads for path in paths))
+        pairs = [
+            (self.first_reads[before][-1], self.first_reads[index][0])
+            for before, index in itertools.pairwise(readers)
+        ]
         found = []
         entered: set[str] = set()
-        for before, index in itertools.pairwise(readers):
-            entered.update(name for read in self.first_reads[before] for name in prefixes(read))
-            path = self.first_reads[index][0].split("/")
-            shared = common_prefix([self.first_reads[before][-1], "/".join(path)])
-            inside = (
-                any(part[-1:].isdigit() for part in shared[root:])
-                or (len(shared) == len(path) - 1 > root and not path[-1][-1:].isdigit())
-                or self._adds_bias(index, "/".join(path))
-            )
+        for (before, index), (_, path), inside in zip(
+            itertools.pairwise(readers), pairs, self._in_one_layer(pairs), strict=True
+        ):
+            entered.update(n for read in self.first_reads[before] for n in self.groups.names(read))
             # A name stands for the first reader of anything under it, so it must be a new one.
-            names = [name for name in prefixes("/".join(path)) if name not in entered]
-            at = self.cut_before(index)
-            found += [Boundary(at, name, self.live[at], inside) for name in names[:1]]
+            names = [name for name in self.groups.names(path) if name not in entered]
+            at, within = self.cut_before(index), inside or self._adds_bias(index, path)
+            found += [Boundary(at, name, self.live[at], within) for name in names[:1]]
         return found
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        return Groups({path: value.shape for value, path in self.parameters.items()})
+
+    def _in_one_layer(self, pairs: Sequence[tuple[str, str]]) -> Iterator[bool]:
+        """For each pair of parameters that are read in turn, whether their paths put them in one."""
+        root = len(self.groups.common(path for paths in self.first_reads for path in paths))
+        # Where the number comes last, as in `q_0`, `k_0`, `q_1`, the same two series meet again.
+        series = [
+            (a[0], b[0]) if (a := numbered(old)) and (b := numbered(new)) and a[1] == b[1] else None
+            for old, new in pairs
+        ]
+        meetings = collections.Counter(filter(None, series))
+        for (old, new), both in zip(pairs, series, strict=True):
+            shared = self.groups.common([old, new])
+            siblings = len(shared) == len(self.groups.above[new]) - 1 > root and not numbered(new)
+            again = both is not None and meetings[both] > 1
+            yield siblings or again or not self.groups.layers.isdisjoint(shared[root:])
 
     def uses(self, state: Value, updated: Value) -> tuple[int, int] | None:
         """For state that is updated from activations, the stretch that must stay in one piece."""
@@ -178,22 +197,6 @@ class Backbone:
     @functools.cached_property
     def _ranks(self) -> dict[str, int]:
         return {path: value.ndim for value, path in self.parameters.items()}
-
-
-def is_under(path: str, prefix: str) -> bool:
-    """Whether `path` is `prefix`, or lies below it."""
-    return path == prefix or path.startswith(f"{prefix}/")
-
-
-def prefixes(path: str) -> list[str]:
-    """The paths above `path` from the top, and then itself."""
-    return list(itertools.accumulate(path.split("/"), "{}/{}".format))
-
-
-def common_prefix(paths: Iterable[str]) -> list[str]:
-    """The leading parts that all the paths share."""
-    columns = zip(*(path.split("/") for path in paths), strict=False)
-    return [parts[0] for parts in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
 
 
 SUMMED = "meshwright summed"

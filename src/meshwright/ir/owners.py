@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.layers import common_prefix
 from meshwright.ir.marks import COPY, INSIDE, PATH, Mark, candidates, is_within, join, marks_in
 
 # A call, told apart from the other uses of a trace that `jit` has cached.
@@ -128,4 +127,4 @@ def _between(known: Sequence[tuple[Op, str | None]]) -> Iterator[tuple[Op, str]]
     earlier = itertools.accumulate(paths, last)
     later = reversed(list(itertools.accumulate(reversed(paths), last)))
     for (op, _), before, after in zip(known, earlier, later, strict=True):
-        yield op, "/".join(common_prefix([before or "", after or ""]))
+        yield op, next(path for path in _ancestors(before or "") if is_within(after or "", path))

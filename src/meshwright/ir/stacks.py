@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.layers import Backbone, common_prefix, is_under
+from meshwright.ir.layers import Backbone
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.ops.dims import dims_of
 
@@ -39,9 +39,10 @@ def find_stacks(loss: LossGraph, backbone: Backbone | None = None) -> list[Stack
         found = _sources(sliced, backbone.floating)
         stacked = {paths[value]: dim for value, dim in found.items() if value in paths}
         if parameters := [path for path in stacked if path in loss.parameters]:
-            name = "/".join(common_prefix(parameters))
-            others = (p for p in loss.parameters if is_under(p, name) and p not in stacked)
-            stacks.append(Stack(op, parameters[0] if not name or any(others) else name, stacked))
+            groups = backbone.groups
+            names = (name for name in groups.common(parameters)[-1:] if name)
+            own = (name for name in names if groups.named[name] == {*parameters})
+            stacks.append(Stack(op, next(own, parameters[0]), stacked))
     return stacks
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from meshwright.errors import Error, listing, nearest
 from meshwright.ir.extract import narrow_scan
 from meshwright.ir.graph import Graph, Op, Value, unique
-from meshwright.ir.layers import Backbone, prefixes, rematerialize
+from meshwright.ir.layers import Backbone, rematerialize
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.slicing import Spans, in_parts
 from meshwright.ir.stacks import Stack, find_stacks
@@ -147,11 +147,7 @@ class Partition:
     @functools.cached_property
     def _under(self) -> dict[str, set[str]]:
         """The parameters at or below each path."""
-        found: dict[str, set[str]] = {}
-        for path in self.example.parameters:
-            for prefix in prefixes(path):
-                found.setdefault(prefix, set()).add(path)
-        return found
+        return self.example.backbone().groups.named
 
     def _part_after(self, path: str, steps: int) -> Part:
         """The part of a variable that its scan reads next after some steps."""
