@@ -164,6 +164,6 @@ def test_the_bytes_of_weights_and_slots_are_those_on_the_devices(model, optimize
             held = sum(shard.data.nbytes for shard in shards if shard.device == device)
             assert plan.estimate.memory[0][kind] == held
     for stage, found in enumerate(plan.estimate.memory):
-        assert found["weights"] == sum(x.nbytes for x in plan._holdings if stage in x.stages)
-        slots = sum(x.slot_bytes for x in plan._holdings if x.stages[0] == stage)
+        assert found["weights"] == sum(x.nbytes for x in plan.report.variables if stage in x.stages)
+        slots = sum(x.slot_bytes for x in plan.report.variables if x.stages[0] == stage)
         assert found["slots"] == slots + 4 * (stage == 0)  # The count of steps.

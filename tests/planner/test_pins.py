@@ -67,7 +67,7 @@ def test_pins_that_work_badly_get_a_note():
 
 def test_a_plan_is_frozen_and_equal_by_its_settings():
     plan = plan_for(TASK, data=2)
-    assert plan == dataclasses.replace(plan, notes=("other",)) != plan_for(TASK, data=4)
+    assert plan == plan.with_report(notes=("other",)) != plan_for(TASK, data=4)
     assert len({plan, plan_for(TASK, data=2)}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.data = 4

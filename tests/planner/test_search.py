@@ -15,7 +15,7 @@ import meshwright as mw
 from benchmarks.planning import gpt
 from meshwright.hardware import presets, probes
 from meshwright.hardware.presets import Link
-from meshwright.plans.plan import SETTINGS
+from meshwright.plans.settings import SETTINGS
 
 toy = functools.cache(language_task)
 

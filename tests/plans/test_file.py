@@ -51,6 +51,15 @@ def test_a_file_of_format_1_opens_and_trains():
         mw.Trainer(toys.language_task(layers=3), plan)
 
 
+def test_a_file_of_format_1_is_written_back_as_it_was(tmp_path):
+    mw.Plan.load(FORMAT_1).save(tmp_path / "plan.json")
+    assert (tmp_path / "plan.json").read_text() == FORMAT_1.read_text()
+
+
+def test_a_whole_number_may_have_a_point(edited):
+    assert edited(lambda d: d.update(data=4.0)).data == 4
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_editor_s_encoding_changes_nothing(tmp_path, encoding):
     (tmp_path / "plan.json").write_text(FORMAT_1.read_text(), encoding, newline="\r\n")
@@ -71,6 +80,14 @@ def test_an_editor_s_encoding_changes_nothing(tmp_path, encoding):
         (lambda d: d.update(schedule={"name": "x"}), "schedule is damaged"),
         (lambda d: d.update(layouts={"w": [3]}), "'layouts/w/0' must be"),
         (lambda d: d["estimate"].update(mfu="high"), "'estimate/mfu' must be a number"),
+        (lambda d: d["estimate"].update(mfu=-1), "'estimate/mfu' must be .* not negative"),
+        (lambda d: d["estimate"].update(mfu=1e999), "'estimate/mfu' must be .* finite"),
+        (lambda d: d["estimate"]["pieces"][0].update(weight=1), "'estimate/pieces/0'.*'weights'"),
+        (lambda d: d.update(tensor=True), "'tensor' must be a whole number"),
+        (lambda d: d.update(tensor=2.5), "'tensor' must be a whole number"),
+        (lambda d: d.update(regather=0), "'regather' must be true or false"),
+        (lambda d: d.update(cuts="blocks/1"), "'cuts' must be a list"),
+        (lambda d: d["alternatives"][1].pop("remat"), "'alternatives/1' lacks 'remat'"),
         (lambda d: d["variables"][1].pop("shape"), "'variables/1' lacks 'shape'"),
         (lambda d: d["variables"][1].update(stages=[5]), "stage that the plan lacks"),
     ],

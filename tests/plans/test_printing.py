@@ -4,7 +4,8 @@ import pytest
 
 import meshwright as mw
 from meshwright.plans.estimate import Estimate
-from meshwright.plans.printing import Holding, human_seconds
+from meshwright.plans.printing import human_seconds
+from meshwright.plans.report import Holding
 
 GIB = 2**30
 ESTIMATE = Estimate(
@@ -24,8 +25,9 @@ def words(plan):
 
 def test_a_plan_shows_its_estimate_and_why_the_others_lost():
     slower = dataclasses.replace(ESTIMATE, step_seconds=2.5)
-    other = mw.Plan(data=2, stages=2, estimate=slower, notes=["It waits.", "Its second note."])
-    plan = mw.Plan(stages=4, sequence_parallel=True, estimate=ESTIMATE, alternatives=[other])
+    other = mw.Plan(data=2, stages=2).with_report(estimate=slower, notes=("It waits.", "More."))
+    plan = mw.Plan(stages=4, sequence_parallel=True)
+    plan = plan.with_report(estimate=ESTIMATE, alternatives=(other.report,))
     assert {
         "Estimate: step time 2 s, MFU 45.7%, peak memory 5.0 GiB, bubble 25.0%",
         "stage weights slots total",
@@ -55,7 +57,7 @@ def test_a_deep_model_fits_a_screen_and_names_stay_text():
     held = [Holding(f"blocks/{n}/w", (4,), "float32", "P()", 16, 32, (n // 2,)) for n in range(80)]
     held.append(Holding("\x1b[2J", (), "float32", "P()", 4, 0))
     cuts = [f"blocks/{n}" for n in range(2, 80, 2)]
-    plan = mw.Plan(stages=40, cuts=cuts, notes=["\x1b[2J"], _holdings=held)
+    plan = mw.Plan(stages=40, cuts=cuts).with_report(notes=("\x1b[2J",), variables=held)
     assert "blocks/*/w (x80) (4,) float32 P() 0-39 16 B 32 B" in words(plan)
     assert len(words(plan)) < 20
     assert all(len(line) <= 100 and line.isprintable() for line in str(plan).splitlines())

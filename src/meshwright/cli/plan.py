@@ -75,7 +75,7 @@ def plan(
         subject = _subject(name, target.task, cluster)
         if not as_json:
             out.say(f"{subject}\n{found}")
-        record, tables = to_json(found), []
+        record, tables = to_json(found.report), []
         if check:
             from meshwright.runtime.check.preview import compile_step
 

@@ -39,6 +39,8 @@ def page(title: str, plan: Plan, memory: int, more: Sequence[Table] = ()) -> str
     """The report. `memory` is each device's, and `more` has tables to add at the end."""
     settings = printing.settings_of(plan).items()
     body = [_tag("h1", title), " ".join(_tag("code", f"{k}={v}") for k, v in settings)]
+    if names := printing.common_names(plan):
+        body.append(_tag("p", f"Known as: {', '.join(names)}"))
     if (estimate := plan.estimate) is not None:
         figures = printing.headline(estimate).items()
         entries = "".join(f"<div>{_tag('dt', k)}{_tag('dd', v)}</div>" for k, v in figures)
@@ -46,9 +48,9 @@ def page(title: str, plan: Plan, memory: int, more: Sequence[Table] = ()) -> str
         body += [f"<dl>{entries}</dl>", _tag("h2", "Schedule"), _timeline(plan, estimate)]
         body += [_tag("h2", by_kind.title), _memory_bars(estimate, memory)]
         body += [f"<details><summary>Figures</summary>{_table(by_kind)}</details>"]
-    tables = [printing.alternatives_table(plan)] if plan.alternatives else []
+    tables = [printing.alternatives_table(plan.report)] if plan.alternatives else []
     tables += [printing.time_table(estimate)] if estimate is not None else []
-    tables += [printing.variables_table(plan), *more]
+    tables += [printing.variables_table(plan.report), *more]
     body += [_tag("h2", table.title) + _table(table) for table in tables]
     if plan.notes:
         body += [_tag("h2", "Notes"), "<ul>", *(_tag("li", note) for note in plan.notes), "</ul>"]

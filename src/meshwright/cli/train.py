@@ -167,7 +167,7 @@ def _saved_plan(path: Path, name: str, target: Target) -> "mw.Plan":
     from meshwright.task import traced
 
     plan = mw.Plan.load(path)
-    if plan._fingerprint not in (None, traced(target.task).fingerprint):
+    if plan.report.fingerprint not in (None, traced(target.task).fingerprint):
         raise Error(
             f"The plan in '{path}' was made for another model than '{name}': the paths, shapes or "
             "types of the variables differ. Give the target and the flags that it was made with."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from meshwright.parallel.state import TENSOR
 from meshwright.planner.estimate.workload import Workload
 from meshwright.planner.review import example_analysis
-from meshwright.plans.plan import CHOICES
+from meshwright.plans.settings import CHOICES
 from meshwright.schedules import Schedule
 from meshwright.schedules.builders import NAMES
 from meshwright.sharding.layouts import uses

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright import schedules
 from meshwright.errors import Error, nearest, whole_number
-from meshwright.plans.plan import SETTINGS, check_setting
+from meshwright.plans.settings import SETTINGS, check_setting
 
 DEGREES = ("data", "tensor", "stages")
 

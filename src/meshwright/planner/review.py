@@ -10,7 +10,7 @@ from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Staging, staging
 from meshwright.parallel.state import StateSharding, state_sharding
 from meshwright.plans.plan import Plan
-from meshwright.plans.printing import Holding
+from meshwright.plans.report import Holding
 from meshwright.sharding.layouts import describe
 from meshwright.task import TracedTask
 
@@ -42,7 +42,7 @@ def review(task: TracedTask, plan: Plan) -> Plan:
     layouts, placed = plan_sharding(task, plan), staging(task, plan)
     holdings = _holdings(task, layouts, placed)
     notes = (*plan.notes, *_row_notes(task, plan), *layouts.notes, *_stage_notes(plan, placed))
-    return dataclasses.replace(plan, notes=notes, _holdings=holdings, _fingerprint=task.fingerprint)
+    return plan.with_report(notes=notes, variables=holdings, fingerprint=task.fingerprint)
 
 
 def with_microbatches(task: TracedTask, plan: Plan, count: int) -> Plan:
@@ -50,7 +50,7 @@ def with_microbatches(task: TracedTask, plan: Plan, count: int) -> Plan:
     changed, placed = dataclasses.replace(plan, microbatches=count), staging(task, plan)
     old, new = ([*_row_notes(task, p), *_stage_notes(p, placed)] for p in (plan, changed))
     kept = [note for note in plan.notes if note not in old and not note.startswith(ORDERED)]
-    return dataclasses.replace(changed, notes=(*kept, *new), estimate=None)
+    return plan.with_report(settings=changed.report.settings, notes=(*kept, *new), estimate=None)
 
 
 def _holdings(task: TracedTask, layouts: StateSharding, placed: Staging) -> tuple[Holding, ...]:

@@ -1,7 +1,6 @@
 """`mw.plan`: the search over the settings that the user has not pinned."""
 
 import contextlib
-import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -83,7 +82,8 @@ class _Search:
         for other in others:
             with contextlib.suppress(Error):  # Cuts that only an alternative needs may not work.
                 alternatives.append(self._plan(other, why_it_lost(other.estimate, winner.estimate)))
-        return dataclasses.replace(self._plan(winner, *notes), alternatives=tuple(alternatives))
+        reports = tuple(each.report for each in alternatives)
+        return self._plan(winner, *notes).with_report(alternatives=reports)
 
     @property
     def _widest(self) -> int:
@@ -111,10 +111,11 @@ class _Search:
             **choice._asdict(),
             cuts=self._pins.get("cuts", [segments[start].name for start in starts[1:]]),
             layouts={**self._load.pinned, **derived.layouts},
+        ).with_report(
             notes=(*notes, *derived.notes),
             estimate=ranked.estimate,
-            _device_ids=tuple(device.id for device in self._cluster.members) or None,
-            _pinned=tuple(self._pins),
+            device_ids=tuple(device.id for device in self._cluster.members),
+            pinned=frozenset(self._pins),
         )
         return review(self._task, draft)
 

@@ -1,1 +1,1 @@
-"""A plan as data: its settings, its estimate, its JSON file and its printed report."""
+"""A plan as data: its settings, the planner's report on them, its JSON file and its text."""

@@ -5,25 +5,11 @@ import itertools
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshwright.plans.estimate import MEMORY_KINDS, Estimate
-
-if TYPE_CHECKING:
-    from meshwright.plans.plan import Plan
-
-
-@dataclasses.dataclass(frozen=True)
-class Holding:
-    """One variable under a plan, with its bytes and its optimizer state's on one device."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    layout: str
-    nbytes: int
-    slot_bytes: int
-    stages: tuple[int, ...] = (0,)
+from meshwright.plans.report import Holding, Report
+from meshwright.plans.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,28 +30,29 @@ class Table:
 _LISTED_SINGLY = 72
 
 
-def describe_plan(plan: "Plan") -> str:
+def describe(report: Report) -> str:
     """The settings, what is predicted, the variables, the next best plans, and the notes."""
+    plan, estimate = report.settings, report.estimate
     settings = ", ".join(f"{name}={value}" for name, value in settings_of(plan).items())
     head = [f"Plan for {plan.devices} device{'s' * (plan.devices > 1)}: {settings}"]
     if names := common_names(plan):
         head.append("Known as: " + ", ".join(names))
     tables = []
-    if plan.estimate is not None:
-        figures = headline(plan.estimate).items()
+    if estimate is not None:
+        figures = headline(estimate).items()
         head.append("Estimate: " + ", ".join(f"{name} {value}" for name, value in figures))
-        tables += [memory_table(plan.estimate), time_table(plan.estimate)]
-    tables += [variables_table(plan)] if plan._holdings else []
+        tables += [memory_table(estimate), time_table(estimate)]
+    tables += [variables_table(report)] if report.variables else []
     parts = ["\n".join(map(_wrapped, head)), *map(str, tables)]
-    others = alternatives_table(plan)
+    others = alternatives_table(report)
     reasons = ["{}: {}, {}. {}".format(*row) for row in others.rows[1:]]
-    for title, items in ((others.title, reasons), ("Notes", plan.notes)):
+    for title, items in ((others.title, reasons), ("Notes", report.notes)):
         if items:
             parts.append("\n".join([title, *(_wrapped(f"- {item}") for item in items)]))
     return "\n\n".join(parts)
 
 
-def settings_of(plan: "Plan") -> dict[str, str]:
+def settings_of(plan: Settings) -> dict[str, str]:
     """The settings that matter in this plan, as text."""
     names = ["data", "tensor", "stages", "microbatches", "shard", "remat"]
     names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
@@ -73,7 +60,7 @@ def settings_of(plan: "Plan") -> dict[str, str]:
     return {name: _setting(getattr(plan, name)) for name in names}
 
 
-def common_names(plan: "Plan") -> list[str]:
+def common_names(plan: Settings) -> list[str]:
     """What the field calls this plan's sharding and schedule, where it has other names for them."""
     sharded = plan.shard if plan.data > 1 else "none"
     applies = {
@@ -114,9 +101,9 @@ def time_table(estimate: Estimate) -> Table:
     return Table("Time in each step", [["cause", "time", "share"], *rows], 2)
 
 
-def variables_table(plan: "Plan") -> Table:
+def variables_table(report: Report) -> Table:
     """Each variable's layout and stage, with its bytes and its optimizer state's on a device."""
-    holdings, stages = plan._holdings, plan.stages
+    holdings, stages = report.variables, report.settings.stages
     groups: dict[tuple[Any, ...], list[Holding]] = {}
     for item in holdings:
         alike = re.sub(r"\d+", "*", item.path) if len(holdings) > _LISTED_SINGLY else item.path
@@ -140,13 +127,14 @@ def variables_table(plan: "Plan") -> Table:
     return Table("Variables", rows, 2)
 
 
-def alternatives_table(plan: "Plan") -> Table:
+def alternatives_table(report: Report) -> Table:
     """The next best plans, by how each differs from this one."""
     rows = [["differs in", "step time", "peak memory", "why it lost"]]
-    for other in plan.alternatives:
+    for other in report.alternatives:
         figures = headline(other.estimate) if other.estimate is not None else {}
         cells = (figures.get(name, "unknown") for name in ("step time", "peak memory"))
-        rows.append([_differences(plan, other), *cells, "".join(other.notes[:1])])
+        differences = _differences(report.settings, other.settings)
+        rows.append([differences, *cells, "".join(other.notes[:1])])
     return Table("Next best plans", rows, right=2, remarks=1)
 
 
@@ -204,7 +192,7 @@ def _wrapped(text: str) -> str:
     )
 
 
-def _differences(plan: "Plan", other: "Plan") -> str:
+def _differences(plan: Settings, other: Settings) -> str:
     """Cuts and layouts follow from the other settings, so they are named only if alone."""
     mine, theirs = settings_of(plan), settings_of(other)
     named = {**theirs, **{name: "False" for name in mine if getattr(other, name) is False}}

@@ -14,7 +14,8 @@ from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph
 from meshwright.parallel.state import DATA, TENSOR
 from meshwright.planner.review import plan_sharding
-from meshwright.plans.plan import SETTINGS, Plan
+from meshwright.plans.plan import Plan
+from meshwright.plans.settings import SETTINGS
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.guard import optimizer_graph
 from meshwright.runtime.pipeline.engine import Pipelined
@@ -35,7 +36,7 @@ def start(task: TracedTask, plan: Plan) -> Engine:
             "Every process must load the same files and use the same settings. Draw random "
             "numbers from the key that init is given, or seed NumPy.",
         )
-    if plan._fingerprint not in (None, task.fingerprint):
+    if plan.report.fingerprint not in (None, task.fingerprint):
         raise Error(
             "The plan was made for another model: the paths, shapes or types of the variables "
             "differ. Call mw.plan on this task."
@@ -77,7 +78,7 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
         **{f"the plan's {name}": getattr(plan, name) for name in SETTINGS},
         "the plan's layouts": dict(plan.layouts),
         "the plan's devices": list(
-            plan._device_ids or [d.id for d in jax.devices()[: plan.devices]]
+            plan.report.device_ids or [d.id for d in jax.devices()[: plan.devices]]
         ),
     }
 
@@ -104,7 +105,7 @@ def _loss(task: TracedTask) -> Graph:
 def _devices(plan: Plan) -> Sequence[Any]:
     """The devices that the plan was made for, or else the first ones."""
     by_id = {device.id: device for device in jax.devices()}
-    ids = plan._device_ids or ()
+    ids = plan.report.device_ids
     known = len(ids) == plan.devices and all(i in by_id for i in ids)
     chosen = [by_id[i] for i in ids] if known else jax.devices()[: plan.devices]
     if len(chosen) < plan.devices or len({d.process_index for d in chosen}) < jax.process_count():

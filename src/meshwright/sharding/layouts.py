@@ -1,5 +1,6 @@
 """Partition rules from paths to `PartitionSpec`s, and the arithmetic of one spec."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +49,17 @@ class LayoutMap(Mapping[str, P]):
         return len(self._rules)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._rules.items()))
+        return hash(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LayoutMap):
+            return super().__eq__(other)
+        return self is other or self._items == other._items
+
+    @functools.cached_property
+    def _items(self) -> frozenset[tuple[str, P]]:
+        """A frozenset remembers its hash, and a search hashes one map thousands of times."""
+        return frozenset(self._rules.items())
 
     def __repr__(self) -> str:
         rules = ", ".join(f"{rule!r}: {describe(spec)}" for rule, spec in self._rules.items())

@@ -49,7 +49,7 @@ class Record:
             run=job.run,
             loss_scale=job.stepper.scale,
             arrays=describe_arrays(job.task),
-            plan=plan_file.to_json(job.plan),
+            plan=plan_file.to_json(job.plan.report),
         )
 
     def write(self, checkpoint: Path) -> None:

@@ -117,12 +117,11 @@ def _run(job: Job, record: Record) -> Run:
 def _plan(job: Job, record: Record) -> Plan:
     """Random streams and other state depend on the micro-batches, so the run keeps its own."""
     plan = job.plan
-    pinned = plan._pinned is None or "microbatches" in plan._pinned
-    if pinned or plan.microbatches == record.microbatches:
+    if "microbatches" in plan.report.pinned or plan.microbatches == record.microbatches:
         return plan
     note = (
         f"The run keeps its checkpoint's microbatches={record.microbatches}, where the planner "
         f"chose {plan.microbatches}. Pin microbatches to change it."
     )
     kept = with_microbatches(job.task, plan, record.microbatches)
-    return dataclasses.replace(kept, notes=(*kept.notes, note))
+    return kept.with_report(notes=(*kept.notes, note))

@@ -1,0 +1,104 @@
+"""A plan's settings, each checked by itself. They are cheap to make, compare and hash."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from meshwright.errors import Error, listing, whole_number
+from meshwright.schedules import Schedule
+from meshwright.sharding.layouts import LayoutMap
+
+CHOICES = {
+    "shard": ("none", "optimizer", "weights"),
+    "remat": ("none", "selective", "full"),
+}
+_NO_LAYOUTS = LayoutMap()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All of a `Plan` that decides what runs. `Plan` documents the fields."""
+
+    data: int = 1
+    tensor: int = 1
+    stages: int = 1
+    microbatches: int = 1
+    schedule: str | Schedule = "1f1b"
+    chunks: int = 1
+    shard: str = "none"
+    regather: bool = False
+    remat: str = "none"
+    sequence_parallel: bool = False
+    cuts: Sequence[str] = ()
+    layouts: Mapping[str, PartitionSpec] = _NO_LAYOUTS
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, check in _CHECKS.items():
+            values[name] = check(name, values[name])
+
+    @property
+    def devices(self) -> int:
+        """The number of devices that the plan needs."""
+        return self.data * self.tensor * self.stages
+
+
+SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
+
+
+def settings_by_name(holder: object) -> dict[str, Any]:
+    """The attributes of `holder` that are settings."""
+    return {name: getattr(holder, name) for name in SETTINGS}
+
+
+def check_setting(name: str, value: object) -> Any:
+    """One of a plan's settings, checked by itself and in its standard type."""
+    return _CHECKS[name](name, value)
+
+
+def _count(name: str, value: object) -> int:
+    return value if type(value) is int and value > 0 else whole_number(name, value)
+
+
+def _choice(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {listing(CHOICES[name])}, not {value!r}.")
+    if value not in CHOICES[name]:
+        raise Error(f"{name}={value!r} is unknown. Use one of {listing(CHOICES[name])}.")
+    return value
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def _schedule(name: str, value: object) -> str | Schedule:
+    if not isinstance(value, (str, Schedule)):
+        raise TypeError(f"{name} must be a name or a mw.schedules.Schedule, not {value!r}.")
+    return value
+
+
+def _cuts(name: str, value: object) -> tuple[str, ...]:
+    cuts = [value] if isinstance(value, str) else value
+    if not isinstance(cuts, (tuple, Sequence)) or not all(isinstance(cut, str) for cut in cuts):
+        raise TypeError(f"{name} must be a list of paths such as ['blocks/6'], not {value!r}.")
+    return tuple(cuts)
+
+
+def _layouts(name: str, value: Any) -> LayoutMap:
+    return value if type(value) is LayoutMap else LayoutMap(value)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(SETTINGS, _count),
+    **dict.fromkeys(CHOICES, _choice),
+    "regather": _switch,
+    "sequence_parallel": _switch,
+    "schedule": _schedule,
+    "cuts": _cuts,
+    "layouts": _layouts,
+}
