@@ -1,11 +1,14 @@
 """Train a JAX model written for one device on many, with the same result.
 
 The public interface is `__all__` here and in the packages that it lists; the rest is private.
-Names load on first use, so that importing the package is instant and changes no global state.
+Names load on first use, so that importing the package is instant. It changes no global state, but
+for one variable that quiets JAX's CUDA plugin on a machine with no GPU.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from meshwright.hardware import cuda_plugin as _cuda_plugin
 
 if TYPE_CHECKING:
     from meshwright import data, models, nn, schedules, sharding, strategy, variables
@@ -64,6 +67,8 @@ _MODULES = {
     "plan": "planner.search",
     "verify": "training.verify",
 }
+
+_cuda_plugin.skip_version_check()
 
 
 def __getattr__(name: str) -> Any:

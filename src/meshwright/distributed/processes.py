@@ -14,6 +14,7 @@ import jax
 
 from meshwright.distributed import hosts, membership, schedulers, tuning
 from meshwright.errors import Error, whole_number
+from meshwright.hardware import cuda_plugin
 
 _JAX_CACHES_FROM = 1.0
 
@@ -141,7 +142,7 @@ def _will_run_on_cpu() -> bool:
     # Asking JAX would start its backend, after which the device count could not be set.
     if platforms := jax.config.values["jax_platforms"]:
         return str(platforms).split(",")[0] == "cpu"
-    return not any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+    return not (cuda_plugin.may_find_devices() or importlib.util.find_spec("libtpu"))
 
 
 def _bind_collectives(address: str) -> None:

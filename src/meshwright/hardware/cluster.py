@@ -40,6 +40,8 @@ class Cluster:
     speeds: Speeds
     #: JAX's devices, in a local cluster. Otherwise empty.
     members: tuple[Any, ...]
+    #: The preset that it is or starts from, if any.
+    preset: str | None = dataclasses.field(compare=False)
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class Cluster:
             memory=kind.memory if memory is None else _bytes(memory),
             speeds=kind.speeds,
             members=(),
+            preset=kind.preset,
         )
 
     @staticmethod
@@ -110,6 +113,7 @@ class _Local(Cluster):
             platform=members[0].platform,
             host_devices=host_size(members),
             members=members,
+            preset=None,
             _key=(members, memory),
         )
 

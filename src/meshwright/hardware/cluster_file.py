@@ -82,7 +82,8 @@ def _hardware(given: dict[str, Any]) -> Hardware:
 
     devices = need("devices")
     if "preset" in given:
-        given = _of_preset(presets.preset(given["preset"]), given.get("flops")) | given
+        base = presets.preset(given["preset"])
+        given = _of_preset(base, given.get("flops")) | given | {"preset": base.name}
     one_host = devices <= _USUAL_HOST and "network.bandwidth" not in given
     host = need("host_devices", devices if one_host else None)
     memory, flops, bandwidth = need("memory"), need("flops"), need("memory_bandwidth")
@@ -101,7 +102,7 @@ def _hardware(given: dict[str, Any]) -> Hardware:
         dispatch=need("dispatch", presets.DISPATCH_SECONDS),
         sustained=need("sustained", presets.SUSTAINED),
     )
-    return Hardware(given["name"], platform, round(memory), host, speeds)
+    return Hardware(given["name"], platform, round(memory), host, speeds, given.get("preset"))
 
 
 def _of_preset(base: Hardware, flops: float | None) -> dict[str, Any]:

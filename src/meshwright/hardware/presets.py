@@ -137,6 +137,8 @@ class Hardware:
     memory: int
     host_devices: int
     speeds: Speeds
+    #: The name of the preset that this is, or that a cluster file starts from.
+    preset: str | None = None
 
 
 def _gpu(
@@ -151,7 +153,7 @@ def _gpu(
         network=Link(network * 1e9, NETWORK_LATENCY),
         sustained=sustained,
     )
-    return Hardware(name, "gpu", memory * 10**9, 8, speeds)
+    return Hardware(name, "gpu", memory * 10**9, 8, speeds, name)
 
 
 def _tpu(
@@ -172,7 +174,7 @@ def _tpu(
         link=Link(link * 1e9, 1e-6, links),
         network=Link(network * 1e9, NETWORK_LATENCY),
     )
-    return Hardware(name, "tpu", memory * 10**9, pod, speeds)
+    return Hardware(name, "tpu", memory * 10**9, pod, speeds, name)
 
 
 # TFLOP/s, GB, and the GB/s of memory, link and network. docs/hardware.md says which are the
