@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -110,7 +111,8 @@ def _renaming(stage: str, old: bytes, new: bytes) -> Iterator[None]:
 @functools.cache
 def _cpus(count: int) -> list[jax.Device]:
     """JAX's own CPU client has a fixed count and no compile-only form, so this is another."""
-    return list(xla_client.make_cpu_client(num_devices=count).devices())
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return list(client.devices())
 
 
 @functools.cache
