@@ -9,15 +9,14 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from meshwright.cost.backward import Backward, arguments, carried, reverse
+from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.derivatives import Needs
-from meshwright.cost.rules import VIEWS, Counter
+from meshwright.cost.rules import Counter
+from meshwright.ir.bodies import arguments, carried
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.loss import LossGraph
-from meshwright.ir.ops.dims import ELEMENTWISE
-
-_FUSED = ELEMENTWISE | VIEWS
-_RANDOM = frozenset({"random_bits", "random_gamma", "rng_bit_generator", "threefry2x32"})
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -68,7 +67,7 @@ def residuals_of(backward: Backward, data: Iterable[Value], count: Counter) -> l
 def _activations(ops: Iterable[Op], data: Iterable[Value]) -> set[Value]:
     found = set(data)
     for op in ops:
-        if op.name in _RANDOM or not found.isdisjoint(op.inputs):
+        if record_of(op).kind is Kind.DRAW or not found.isdisjoint(op.inputs):
             found.update(op.outputs)
     return found
 
@@ -92,7 +91,7 @@ def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iter
     chosen: dict[Value, Op | None] = {}
     viewed: dict[Value, Value] = {}
     for op in backward.forward:
-        if op.name in VIEWS and len(op.inputs) == 1:
+        if record_of(op).kind is Kind.VIEW and len(op.inputs) == 1:
             viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])
     readers = _first_readers(backward, viewed)
     wanted = {viewed.get(value, value) for value in needs}
@@ -116,7 +115,8 @@ def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iter
         for value in op.outputs:
             if value not in active:
                 continue
-            derived = _derived(op, sources, chosen) if op.name in _FUSED else None
+            fused = record_of(op).kind in (Kind.ELEMENTWISE, Kind.VIEW)
+            derived = _derived(op, sources, chosen) if fused else None
             if value in viewed and derived is not None:
                 sources[value] = derived
             else:
@@ -132,7 +132,7 @@ def _derived(
     found: dict[Value, int] = {}
     for value in op.inputs:
         same = op.name != "broadcast_in_dim" and (
-            op.name in VIEWS or value.shape == op.outputs[0].shape
+            record_of(op).kind is Kind.VIEW or value.shape == op.outputs[0].shape
         )
         for source, weight in sources.get(value, {}).items():
             if source not in chosen:
@@ -146,6 +146,6 @@ def _first_readers(backward: Backward, viewed: dict[Value, Value]) -> dict[Value
     for op, origin in reversed(list(backward.forward.items())):
         for value in op.outputs:
             readers.setdefault(value, origin)
-        if op.name not in VIEWS:
+        if record_of(op).kind is not Kind.VIEW:
             readers.update((viewed.get(value, value), origin) for value in op.inputs)
     return readers

@@ -8,13 +8,13 @@ import jax
 import jax.ad_checkpoint
 
 from meshwright.cost.derivatives import Derivative, Needs, derivative, is_compound
-from meshwright.cost.rules import Counter, Work
+from meshwright.cost.rules import Counter
 from meshwright.frontends.base import is_inexact
+from meshwright.ir import bodies
+from meshwright.ir.bodies import arguments, carried, carries, differentiated
 from meshwright.ir.graph import Graph, Op, Scope, Value
-
-_FLAT = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
-_BILINEAR = frozenset({"dot_general", "conv_general_dilated"})
-_NESTED = frozenset({"scan", "while", "cond", "recompute"})
+from meshwright.ir.ops.flops import Work
+from meshwright.ir.ops.table import record_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Step:
     @property
     def missing(self) -> bool:
         """Whether JAX could not trace the derivative."""
-        return self.derivative is None and not self.bodies and self.op.name not in _BILINEAR
+        return self.derivative is None and not self.bodies and not record_of(self.op).saves
 
     def work(self, count: Counter) -> Work:
         """The work of this step, without that of its `bodies`."""
@@ -41,8 +41,8 @@ class Step:
             # Each step adds to the gradients of what all steps read.
             shared = (self.op.inputs[i] for i in self.reached if i < loop.start)
             added += Work(0, sum(count.size(v.shape) for v in shared)) * count.repeats(self.op)
-        if self.op.name in _BILINEAR:
-            return added + count.op(self.op) * len(self.reached)
+        if record_of(self.op).saves:  # A matmul like it for the gradient of either side.
+            return added + count.op(self.op) * min(len(self.reached), 2)
         return added if self.derivative is None else added + self.derivative.work(self.op, count)
 
 
@@ -62,7 +62,7 @@ class Backward:
 
 def reverse(graph: Graph, wrt: Iterable[Value], outputs: Iterable[Value] | None = None) -> Backward:
     """The pass that takes gradients from `outputs`, by default all, to the inputs in `wrt`."""
-    varied = _varied(graph, wrt)
+    varied = bodies.reached(graph, wrt, _smooth_outputs, differentiated)
     reached = varied.intersection(graph.outputs if outputs is None else outputs)
     steps: dict[Op, Step] = {}
     for op in reversed(graph.ops):
@@ -85,59 +85,19 @@ def reverse(graph: Graph, wrt: Iterable[Value], outputs: Iterable[Value] | None 
     return Backward(graph, steps, frozenset(reached), forward, needs, tuple(recomputed))
 
 
-def carried(op: Op) -> range:
-    """The positions of the inputs that a loop carries. Its step returns them first."""
-    if op.name not in ("scan", "while"):
-        return range(0)
-    first = op.params["consts"]
-    return range(first, first + op.params["carry"] if op.name == "scan" else len(op.inputs))
-
-
-def bodies(op: Op) -> Sequence[Graph]:
-    """The bodies that compute the results of a loop or a branch."""
-    return op.bodies[1:] if op.name == "while" else op.bodies if op.name in _NESTED else ()
-
-
-def arguments(op: Op, body: Graph) -> dict[Value, int]:
-    """For each input of a body, the position of the operation's input that it comes from."""
-    return {value: i for i, value in enumerate(body.inputs, len(op.inputs) - len(body.inputs))}
-
-
-def _varied(graph: Graph, wrt: Iterable[Value]) -> set[Value]:
-    """The values that change smoothly with those in `wrt`."""
-    varied = set(wrt)
-    for op in graph.ops:
-        if op.name in _FLAT or varied.isdisjoint(op.inputs):
-            continue
-        if op.name not in _NESTED:
-            varied.update(filter(is_inexact, op.outputs))
-        for body in bodies(op):
-            inside = _varied_inside(op, body, varied)
-            pairs = zip(op.outputs, body.outputs, strict=True)
-            varied.update(outer for outer, inner in pairs if inner in inside)
-    return varied
-
-
-def _varied_inside(op: Op, body: Graph, varied: Collection[Value]) -> set[Value]:
-    inputs = {value for value, i in arguments(op, body).items() if op.inputs[i] in varied}
-    while True:
-        inside = _varied(body, inputs)
-        fed = {
-            body.inputs[i] for i, v in zip(carried(op), body.outputs, strict=False) if v in inside
-        }
-        if fed <= inputs:
-            return inside
-        inputs |= fed
+def _smooth_outputs(op: Op) -> Iterable[Value]:
+    """The outputs that change smoothly with the inputs, where no bodies show which."""
+    return () if record_of(op).flat or differentiated(op) else filter(is_inexact, op.outputs)
 
 
 def _step(op: Op, varied: Collection[Value], reached: Collection[Value]) -> Step:
     wrt = tuple(i for i, value in enumerate(op.inputs) if value in varied)
-    if op.name in _BILINEAR:
+    if record_of(op).saves:
         return Step(op, wrt)
-    if op.name not in _NESTED:
+    if not differentiated(op):
         found = derivative(op, wrt)
         return Step(op, wrt if found is None else found.reached, found)
-    passes = tuple(_reverse_inside(op, body, varied, reached) for body in bodies(op))
+    passes = tuple(_reverse_inside(op, body, varied, reached) for body in differentiated(op))
     inside = {i for p in passes for v, i in arguments(op, p.graph).items() if v in p.reached}
     return Step(op, tuple(i for i in wrt if i in inside), bodies=passes)
 
@@ -145,14 +105,13 @@ def _step(op: Op, varied: Collection[Value], reached: Collection[Value]) -> Step
 def _reverse_inside(
     op: Op, body: Graph, varied: Collection[Value], reached: Collection[Value]
 ) -> Backward:
-    wrt = _varied_inside(op, body, varied).intersection(body.inputs)
+    wrt = [value for value in body.inputs if value in varied]
     outputs = {
         inner for outer, inner in zip(op.outputs, body.outputs, strict=True) if outer in reached
     }
     while True:
         found = reverse(body, wrt, outputs)
-        pairs = zip(carried(op), body.outputs, strict=False)
-        fed = {value for i, value in pairs if body.inputs[i] in found.reached}
+        fed = {end for start, end in carries(op, body) if start in found.reached}
         if fed <= outputs:
             return found
         outputs |= fed
@@ -161,8 +120,8 @@ def _reverse_inside(
 def _reads(step: Step) -> tuple[list[Op], Needs]:
     """The operations that a step's forward part runs, and what its backward part reads."""
     op = step.op
-    if op.name in _BILINEAR:
-        return [op], {op.inputs[1 - i]: True for i in step.reached}
+    if saves := record_of(op).saves:
+        return [op], dict.fromkeys(saves(op, step.reached), True)
     if step.derivative is not None:
         if is_compound(op) and op.outputs:
             return step.derivative.written_out(op)

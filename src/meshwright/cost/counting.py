@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import sympy
 
-from meshwright.cost.rules import Counter, Work
+from meshwright.cost.rules import Counter
 from meshwright.cost.symbols import Fact
 from meshwright.formulas import at_least, clamps, parse, simplified
 from meshwright.ir.graph import Graph, Op
+from meshwright.ir.ops.flops import Work
 
 
 class FormulaCounter(Counter):
@@ -71,6 +72,6 @@ class FormulaCounter(Counter):
 
 def _largest(figures: Sequence[Any]) -> Any:
     for figure in figures:
-        if all(at_least(figure, other) for other in figures):
+        if all(other is figure or at_least(figure, other) for other in figures):
             return figure
     return sympy.Max(*map(simplified, figures))

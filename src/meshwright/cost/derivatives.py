@@ -12,10 +12,13 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from meshwright.cost.rules import MATMULS, VIEWS, Counter, Work
+from meshwright.cost.rules import Counter
 from meshwright.frontends.base import is_inexact
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph, Op, Value, rename, substitute
+from meshwright.ir.ops.flops import Work
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 from meshwright.ir.trace import bind, differentiate
 
 Needs = dict[Value, bool]
@@ -57,12 +60,12 @@ class Derivative:
 
 def is_compound(op: Op) -> bool:
     """Whether an operation runs a function, and so may keep values that only it can see."""
-    return op.name == "custom" or any(True for _ in core.jaxprs_in_params(op.params))
+    return bool(op.bodies) or any(True for _ in core.jaxprs_in_params(op.params))
 
 
 def derivative(op: Op, wrt: tuple[int, ...]) -> Derivative | None:
     """The derivative for the inputs at `wrt`, or `None` if JAX cannot trace one."""
-    if op.name == "custom":
+    if op.bodies:
         _, forward, backward = op.bodies
         gradients = zip(op.params["wrt"], backward.outputs, strict=True)
         return _narrowed(
@@ -116,6 +119,7 @@ def _operands(graph: Graph) -> set[Value]:
     """The values that a matmul reads, as they are or through a view."""
     found: set[Value] = set()
     for op in reversed(graph.ops):
-        if op.name in MATMULS or (op.name in VIEWS and not found.isdisjoint(op.outputs)):
+        kind = record_of(op).kind
+        if kind is Kind.MATMUL or (kind is Kind.VIEW and not found.isdisjoint(op.outputs)):
             found.update(op.inputs)
     return found

@@ -1,13 +1,14 @@
 """Forward and backward FLOPs, attributed to the forward operations that cause them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from meshwright.cost.backward import Backward, Step
 from meshwright.cost.counting import FormulaCounter
 from meshwright.cost.declared import REPLACED, STAND_IN, UNTRACED, declaration
-from meshwright.cost.rules import Work
+from meshwright.ir import bodies
 from meshwright.ir.graph import Op
 from meshwright.ir.marks import marks_in
+from meshwright.ir.ops.flops import Work
 
 Shares = Iterator[tuple[Op, Work]]
 
@@ -22,11 +23,10 @@ class Tally:
 
     def forward(self, ops: Iterable[Op]) -> Shares:
         for op in ops:
-            if op.name == "cond":
-                yield from self._dearest(op, [self.forward(body.ops) for body in op.bodies])
-            elif op.bodies and op.name != "custom":
-                for body in op.bodies:
-                    yield from self._repeated(op, self.forward(body.ops))
+            if inside := bodies.differentiated(op):
+                for test in bodies.tests(op):
+                    yield from self._repeated(op, self.forward(test.ops))
+                yield from self._dearest(op, [self.forward(body.ops) for body in inside])
             else:
                 yield op, self._own(op)
 
@@ -34,10 +34,8 @@ class Tally:
         for op, step in backward.steps.items():
             if STAND_IN not in _kinds(op):
                 yield op, self._step(step)
-            if op.name == "cond":
-                yield from self._dearest(op, map(self.backward, step.bodies))
-            elif step.bodies:
-                yield from self._repeated(op, self.backward(step.bodies[0]))
+            if step.bodies:
+                yield from self._dearest(op, [*map(self.backward, step.bodies)])
         for op in backward.recomputed:
             if backward.forward[op] is op:
                 yield from self.forward([op])
@@ -75,12 +73,14 @@ class Tally:
         times = self._count.repeats(op)
         return ((inner, work * times) for inner, work in shares)
 
-    def _dearest(self, op: Op, branches: Iterable[Shares]) -> Shares:
+    def _dearest(self, op: Op, branches: Sequence[Shares]) -> Shares:
         """The shares of the dearest branch. If that depends on the sizes, `op` takes it all."""
+        if len(branches) == 1:
+            return self._repeated(op, branches[0])
         shares = [list(branch) for branch in branches]
         totals = [sum((work for _, work in branch), Work()) for branch in shares]
         dearest = self._count.dearest(totals)
-        yield from shares[totals.index(dearest)] if dearest in totals else [(op, dearest)]
+        return iter(shares[totals.index(dearest)] if dearest in totals else [(op, dearest)])
 
 
 _UNTRACED_NOTE = (

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 
+from meshwright.ir.bodies import carries
 from meshwright.ir.graph import Graph, Op, Value
 
 
@@ -69,7 +70,7 @@ def narrow_scan(op: Op, needed: Collection[Value]) -> Op:
         outputs = sorted(live)
         inner = extract(body, body.inputs, [body.outputs[i] for i in outputs])
         read = inner.read()
-        live |= {i for i in range(carry) if body.inputs[consts + i] in read}
+        live |= {i for i, (start, _) in enumerate(carries(op, body)) if start in read}
         if len(live) == len(outputs):
             break
     carried = {consts + i for i in outputs if i < carry}

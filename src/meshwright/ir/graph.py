@@ -64,17 +64,7 @@ class Scope:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Op:
-    """One JAX primitive, or one of these five, which run their `bodies`:
-
-    - `scan`: the inputs are `params["consts"]` constants, `params["carry"]` carried values, then
-      the stacked ones.
-    - `cond`: an index, then the operands of every branch.
-    - `while`: the bodies are the test and the step. Both take all inputs, of which the first
-      `params["consts"]` are not carried.
-    - `custom`: a function with a derivative of its own. The bodies are the function, and the
-      forward and backward graphs of `differentiate` for the inputs in `params["wrt"]`.
-    - `recompute`: the part of a backward pass that belongs to a `Scope`.
-    """
+    """One JAX primitive, or a loop, branch or call that runs `bodies`. See `ir/ops/table.py`."""
 
     name: str
     inputs: tuple[Value, ...]

@@ -65,7 +65,8 @@ class Interpreter:
                 continue
             for op in group:
                 args = [self._read(env, value) for value in op.inputs]
-                results = _NESTED[op.name](self, op, args) if op.bodies else self.apply(op, args)
+                nested = _NESTED.get(op.name, _call) if op.bodies else None
+                results = nested(self, op, args) if nested else self.apply(op, args)
                 env.update(zip(op.outputs, results, strict=True))
 
     def _checkpoint(self, ops: Sequence[Op], env: Env, depth: int) -> None:
@@ -80,6 +81,10 @@ class Interpreter:
         scope = ops[0].scopes[depth]
         rematted = jax.checkpoint(region, policy=scope.policy, prevent_cse=scope.prevent_cse)
         env.update(zip(outputs, rematted(*(env[value] for value in inputs)), strict=True))
+
+
+def _call(run: Interpreter, op: Op, args: list[Any]) -> list[Any]:
+    return run(op.bodies[0], args)
 
 
 def _scan(run: Interpreter, op: Op, args: list[Any]) -> list[Any]:

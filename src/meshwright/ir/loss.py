@@ -6,6 +6,8 @@ from typing import Any
 
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.layers import Backbone
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 from meshwright.sharding.batches import BatchShape
 
 
@@ -62,6 +64,5 @@ class LossGraph:
     def ordered(self) -> bool:
         """Whether the loss draws random numbers or changes state, so that micro-batches show."""
         return bool(self.changed) or any(
-            op.name in ("random_bits", "random_gamma", "rng_bit_generator", "threefry2x32")
-            for op in self.graph.walk()
+            record_of(op).kind is Kind.DRAW for op in self.graph.walk()
         )

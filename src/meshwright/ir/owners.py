@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.marks import COPY, INSIDE, PATH, Mark, candidates, is_within, join, marks_in
 
@@ -71,11 +72,11 @@ def _reads(graph: Graph, paths: dict[Value, str]) -> Iterator[tuple[Op, list[str
         read = [paths[value] for value in op.inputs if value in paths]
         if read and len(op.inputs) == 1:
             paths.update(dict.fromkeys(op.outputs, read[0]))
-        yield op, [] if op.bodies and op.name != "custom" else read
-        for body in op.bodies:
-            pairs = zip(reversed(body.inputs), reversed(op.inputs), strict=False)
-            if op.name != "custom":
-                yield from _reads(body, {v: paths[outer] for v, outer in pairs if outer in paths})
+        inside = bodies.differentiated(op)
+        yield op, [] if inside else read
+        for body in (*bodies.tests(op), *inside) if inside else ():
+            outer = {value: op.inputs[i] for value, i in bodies.arguments(op, body).items()}
+            yield from _reads(body, {v: paths[x] for v, x in outer.items() if x in paths})
 
 
 def _chain(op: Op) -> tuple[Instance, ...]:

@@ -15,16 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshwright.ir import bodies
 from meshwright.ir.extract import prune
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import dims_of
-from meshwright.ir.ops.resizing import resized
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import dims_of, record_of, resized
 from meshwright.ir.trace import splice
 
 _COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-
-# Slicing their result is right, where running them on sliced inputs is wrong or repeats work.
-_SLICED_AFTER = {"dot_general", "conv_general_dilated", "random_bits", "random_split"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +115,7 @@ class _Slicer:
         if op is None or value in self._split or len(op.outputs) > 1 or not (rule := dims_of(op)):
             return None
         label = rule.outputs[0][spans.dim]
-        if label is None or (op.name in _SLICED_AFTER and not _on_keys(op, spans.dim)):
+        if label is None or _sliced_after(op, spans.dim):
             return None
         parts = _blank_parts(value, spans)
         return parts if self._each_part(op, label, spans.bounds, [parts]) else None
@@ -156,7 +154,7 @@ class _Slicer:
             for value, each, parts in zip(op.outputs, found, outputs, strict=True):
                 self._split[value], self._parts[value, each] = each, parts
             return True
-        if rule.reduce not in _COMBINE or op.name.startswith("scatter"):
+        if rule.reduce not in _COMBINE or record_of(op).kind is Kind.SCATTER:
             return False
         (value,), combine = op.outputs, _COMBINE[rule.reduce]
         partial = [dataclasses.replace(value) for _ in spans.pairs]
@@ -166,13 +164,11 @@ class _Slicer:
         return True
 
     def _scan(self, op: Op) -> bool:
-        if op.name != "scan":
-            return False
-        consts, carried = op.params["consts"], op.params["carry"]
-        stacked = op.inputs[consts + carried :]
+        stacked = bodies.stacked(op)
         spans = next((s for v in stacked if (s := self._split.get(v)) and s.dim == 0), None)
         if spans is None:
             return False
+        consts, carried = op.params["consts"], op.params["carry"]
         fixed = [self.whole(value) for value in op.inputs[: consts + carried]]
         inputs = [self.parts(value, spans) for value in stacked]
         outputs = [self.declare(value, spans) for value in op.outputs[carried:]]
@@ -194,6 +190,7 @@ def _blank_parts(value: Value, spans: Spans) -> list[Value]:
     return [dataclasses.replace(value, shape=s, data=None) for s in spans.shapes(value.shape)]
 
 
-def _on_keys(op: Op, dim: int) -> bool:
-    """Whether a random operation has a key of its own for each position along `dim`."""
-    return op.name.startswith("random") and dim < op.inputs[0].ndim
+def _sliced_after(op: Op, dim: int) -> bool:
+    """Whether running `op` on parts would repeat work, or draw other numbers from a shared key."""
+    shares_key = op.name in ("random_bits", "random_split") and dim >= op.inputs[0].ndim
+    return shares_key or record_of(op).kind is Kind.MATMUL

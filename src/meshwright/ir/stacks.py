@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
+from meshwright.ir import bodies
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import Backbone
 from meshwright.ir.loss import LossGraph
-from meshwright.ir.ops.dims import dims_of
+from meshwright.ir.ops.table import dims_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +34,7 @@ def find_stacks(loss: LossGraph, backbone: Backbone | None = None) -> list[Stack
     paths = {value: path for path, value in loss.variables.items()}
     stacks = []
     for op in backbone.ops:
-        if op.name != "scan":
-            continue
-        sliced = op.inputs[op.params["consts"] + op.params["carry"] :]
-        found = _sources(sliced, backbone.floating)
+        found = _sources(bodies.stacked(op), backbone.floating)
         stacked = {paths[value]: dim for value, dim in found.items() if value in paths}
         if parameters := [path for path in stacked if path in loss.parameters]:
             groups = backbone.groups

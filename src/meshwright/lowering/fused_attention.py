@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Op
 from meshwright.ir.interpreter import apply
-from meshwright.ir.ops.dims import Dims, dims_of
+from meshwright.ir.ops.dims import Dims
+from meshwright.ir.ops.table import dims_of
 from meshwright.parallel.state import DATA, TENSOR
 
 # The mesh axis for each label of the kernel's rule: the rows, and the heads.

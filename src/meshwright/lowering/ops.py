@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
-from meshwright.ir.ops.dims import FUSED_ATTENTION, dims_of
+from meshwright.ir.ops.table import FUSED_ATTENTION, dims_of
 from meshwright.ir.trace import bind
 from meshwright.lowering.fused_attention import attend
 from meshwright.parallel.data.partial_sums import lengthened, wide

@@ -14,20 +14,7 @@ import numpy as np
 from meshwright.frontends.base import is_inexact
 from meshwright.ir.graph import Graph, Op, Scope, Value
 from meshwright.ir.layers import scoped_body
-from meshwright.ir.ops.dims import ELEMENTWISE
-
-# These round nothing, so they give the same bits every time.
-_EXACT = frozenset(
-    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy"}
-    | {"stop_gradient", "select_n", "and", "or", "not"}
-)
-# Another fusion may round a derived value differently. Whatever would magnify that is kept instead:
-# the gradient of a maximum, for one, compares the operand with the result.
-_STEPPED = frozenset(
-    {"ceil", "floor", "rem", "round", "sign", "is_finite"}
-    | {"eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne"}
-)
-_SMOOTH = ELEMENTWISE - _STEPPED - {"random_gamma", "sharding_constraint"}
+from meshwright.ir.ops.table import record_of
 
 _SOURCE, _SINK = 0, 1
 _ENDLESS = 2**30  # SciPy counts flow in 32 bits.
@@ -68,7 +55,8 @@ def _beyond_the_cut(edges: Mapping[tuple[int, int], int], size: int) -> set[int]
 
 
 def _is_cheap(op: Op) -> bool:
-    return op.name in _EXACT or (op.name in _SMOOTH and all(map(is_inexact, op.outputs)))
+    how = record_of(op).rederive
+    return how == "exact" or (how == "close" and all(map(is_inexact, op.outputs)))
 
 
 def with_lean_loops(graph: Graph) -> Graph:
@@ -91,4 +79,4 @@ def _can_be_lean(op: Op) -> bool:
 def _is_costly(primitive: Any, *inputs: Any, **params: Any) -> bool:
     """A policy for `jax.checkpoint`, which is shown no outputs."""
     truncates = not jnp.issubdtype(params.get("new_dtype", float), jnp.inexact)
-    return truncates or primitive.name not in _EXACT | _SMOOTH
+    return truncates or not record_of(primitive).rederive

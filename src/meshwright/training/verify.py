@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from meshwright.cost.rules import MATMULS
 from meshwright.frontends.base import Arrays, is_inexact
 from meshwright.ir.extract import narrowed_inputs
 from meshwright.ir.loss import LossGraph
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 from meshwright.planner import search
 from meshwright.plans.plan import Plan
 from meshwright.plans.printing import table
@@ -188,7 +189,7 @@ def _worst(report: Report) -> float:
 def _tolerance(loss: LossGraph) -> float:
     """That of the narrowest type among the trained weights and the results of the matmuls."""
     values = [loss.variables[path] for path in loss.trained]
-    values += [op.outputs[0] for op in loss.graph.walk() if op.name in MATMULS]
+    values += [op.outputs[0] for op in loss.graph.walk() if record_of(op).kind is Kind.MATMUL]
     values += narrowed_inputs(loss.graph).values()
     narrowest = min(
         np.zeros((), value.dtype).real.itemsize for value in values if is_inexact(value)

@@ -18,7 +18,7 @@ from meshwright.frontends.layers import layers_of
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.interpreter import Interpreter, large_constants
-from meshwright.ir.ops.dims import dims_of
+from meshwright.ir.ops.table import dims_of
 from meshwright.ir.trace import trace
 from meshwright.sharding.layouts import axes_of, divides, spec_of, with_axis
 from meshwright.sharding.placement import place

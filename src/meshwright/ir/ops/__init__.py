@@ -1,1 +1,1 @@
-"""Rules for each JAX primitive: how it maps dims, how it resizes, and where it is linear."""
+"""One record for each operation: `table.py` lists them, and the other modules hold their rules."""

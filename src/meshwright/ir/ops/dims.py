@@ -1,4 +1,4 @@
-"""Einsum-style dim labels for each primitive, from which rows and shardings are propagated.
+"""Einsum-style dim labels for operations, from which rows and shardings are propagated.
 
 A rule labels dims as `einsum` does. The operation treats the positions along a label that reaches
 an output independently, and reduces over a label that reaches none. `None` marks a dim along
@@ -9,6 +9,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from meshwright.ir.graph import Op, Value
 
@@ -21,36 +23,6 @@ class Dims:
     outputs: tuple[Labels, ...]
     reduce: str | None = None
     """How labels that reach no output are combined: "sum", "max", "min", or some other way."""
-
-
-def dims_of(op: Op) -> Dims | None:
-    """The labels of an operation without bodies, or `None` if its primitive has no rule."""
-    rule = _RULES.get(op.name)
-    return None if rule is None else rule(op)
-
-
-ELEMENTWISE = frozenset(
-    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
-    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
-    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma polynomial
-    population_count pow random_clone random_fold_in random_gamma random_seed real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n sharding_constraint shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
-    tanh tanpi threefry2x32 xor zeta""".split()  # noqa: SIM905
-)
-
-FUSED_ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
-
-_REDUCTIONS = {
-    "reduce_sum": "sum",
-    "reduce_max": "max",
-    "reduce_or": "max",
-    "reduce_min": "min",
-    "reduce_and": "min",
-    **dict.fromkeys(("reduce_prod", "reduce_xor", "argmax", "argmin", "reduce")),
-}
 
 
 def _except(op: Op, mixed: Collection[int]) -> Dims:
@@ -70,54 +42,54 @@ def _changed(first: Value, second: Value) -> set[int]:
     return _where(a != b for a, b in zip(first.shape, second.shape, strict=True))
 
 
-def _elementwise(op: Op) -> Dims:
+def elementwise(op: Op) -> Dims:
     shape = op.outputs[0].shape
     inputs = (tuple(i if n == shape[i] else None for i, n in enumerate(v.shape)) for v in op.inputs)
     return Dims(tuple(inputs), (tuple(range(len(shape))),) * len(op.outputs))
 
 
-def _pairwise(op: Op) -> Dims:
+def pairwise(op: Op) -> Dims:
     ends = [sum(value.ndim for value in op.inputs[: i + 1]) for i in range(len(op.inputs))]
     labels = tuple(tuple(range(e - v.ndim, e)) for v, e in zip(op.inputs, ends, strict=True))
     return Dims(labels, labels)
 
 
-def _leading(op: Op) -> Dims:
+def leading(op: Op) -> Dims:
     """A dim may appear or vanish at the end, as when keys become their bits."""
     ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
     return _except(op, range(min(ranks), max(ranks)))
 
 
-def _matrices(op: Op) -> Dims:
+def matrices(op: Op) -> Dims:
     ranks = [value.ndim for value in (*op.inputs, *op.outputs)]
     return _except(op, range(op.inputs[0].ndim - 2, max(ranks)))
 
 
-def _reduce(op: Op) -> Dims:
+def reduce(how: str | None, op: Op) -> Dims:
     reduced = op.params["axes"] if "axes" in op.params else op.params["dimensions"]
     kept = tuple(i for i in range(op.inputs[0].ndim) if i not in reduced)
-    return Dims(_except(op, ()).inputs, (kept,) * len(op.outputs), _REDUCTIONS[op.name])
+    return Dims(unmixed(op).inputs, (kept,) * len(op.outputs), how)
 
 
-def _broadcast(op: Op) -> Dims:
+def broadcast(op: Op) -> Dims:
     shape = op.outputs[0].shape
     pairs = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
-    return Dims((tuple(i if n == shape[i] else None for i, n in pairs),), _except(op, ()).outputs)
+    return Dims((tuple(i if n == shape[i] else None for i, n in pairs),), unmixed(op).outputs)
 
 
-def _squeeze(op: Op) -> Dims:
+def squeeze(op: Op) -> Dims:
     (labels,) = _except(op, op.params["dimensions"]).inputs
     return Dims((labels,), (tuple(label for label in labels if label is not None),))
 
 
-def _stack(op: Op) -> Dims:
+def stack(op: Op) -> Dims:
     flat = tuple(range(min(op.inputs[0].ndim, op.outputs[0].ndim)))
     stacked = (*flat[: op.params["axis"]], None, *flat[op.params["axis"] :])
     before, after = (flat, stacked) if op.name == "stack" else (stacked, flat)
     return Dims((before,) * len(op.inputs), (after,) * len(op.outputs))
 
 
-def _reshape(op: Op) -> Dims:
+def reshape(op: Op) -> Dims:
     """Two dims share a label if they start at the same place, though their sizes may differ."""
     if op.params["dimensions"] is not None:
         return _except(op, range(max(op.inputs[0].ndim, op.outputs[0].ndim)))
@@ -130,7 +102,7 @@ def _reshape(op: Op) -> Dims:
     return Dims((inputs,), (outputs,))
 
 
-def _dot(op: Op) -> Dims:
+def dot(op: Op) -> Dims:
     (left_sum, right_sum), (left_batch, right_batch) = op.params["dimension_numbers"]
     left = tuple(range(op.inputs[0].ndim))
     shared = dict(zip((*right_sum, *right_batch), (*left_sum, *left_batch), strict=True))
@@ -139,7 +111,7 @@ def _dot(op: Op) -> Dims:
     return Dims((left, right), ((*left_batch, *free),), "sum")
 
 
-def _conv(op: Op) -> Dims:
+def conv(op: Op) -> Dims:
     rows = 0 if op.params["batch_group_count"] == 1 else None
     dense = op.params["feature_group_count"] == 1
     summed, made = (1 if dense else None), (2 if dense and rows == 0 else None)
@@ -152,7 +124,7 @@ def _conv(op: Op) -> Dims:
     return Dims(inputs, (labels(out, rows, made),), "sum")
 
 
-def _window(op: Op) -> Dims:
+def window(op: Op) -> Dims:
     keys = ("window_dimensions", "window_strides", "base_dilation")
     mixed = _where(any(pads) for pads in op.params["padding"])
     return _except(op, mixed.union(*(_where(n != 1 for n in op.params.get(k, ())) for k in keys)))
@@ -183,7 +155,7 @@ def _indexed(
     return tuple(own.get(i) for i in range(operand.ndim)), (*index_labels, None), window_labels
 
 
-def _gather(op: Op) -> Dims:
+def gather(op: Op) -> Dims:
     d = op.params["dimension_numbers"]
     batched = dict(zip(d.operand_batching_dims, d.start_indices_batching_dims, strict=True))
     numbers = (d.offset_dims, d.collapsed_slice_dims, d.start_index_map, batched)
@@ -191,7 +163,7 @@ def _gather(op: Op) -> Dims:
     return Dims((operand, indices), (out,))
 
 
-def _scatter(op: Op) -> Dims:
+def scatter(op: Op) -> Dims:
     d = op.params["dimension_numbers"]
     batched = dict(zip(d.operand_batching_dims, d.scatter_indices_batching_dims, strict=True))
     numbers = (
@@ -204,7 +176,7 @@ def _scatter(op: Op) -> Dims:
     return Dims(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
 
 
-def _fused_attention(op: Op) -> Dims:
+def fused_attention(op: Op) -> Dims:
     """Either pass of cuDNN's kernel. Its layout says whether the heads precede the sequence.
 
     A bias and lengths get no labels, and nor do the rows under its own dropout, which numbers them.
@@ -222,46 +194,35 @@ def _fused_attention(op: Op) -> Dims:
     )
 
 
-def _each(names: Iterable[str] | str, rule: Callable[[Op], Dims]) -> dict[str, Any]:
-    return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
+def along(key: str) -> Callable[[Op], Dims]:
+    """The rule of an operation that mixes only the dim, or the dims, in a parameter."""
+    return lambda op: _except(op, np.atleast_1d(op.params[key]).tolist())
 
 
-def _last(op: Op, count: int) -> range:
-    return range(op.inputs[0].ndim - count, op.inputs[0].ndim)
+def unmixed(op: Op) -> Dims:
+    return _except(op, ())
 
 
-_RULES: dict[str, Callable[[Op], Dims]] = {
-    **_each(ELEMENTWISE, _elementwise),
-    **_each(_REDUCTIONS, _reduce),
-    **_each(FUSED_ATTENTION, _fused_attention),
-    **_each("optimization_barrier device_put", _pairwise),
-    **_each("bitcast_convert_type random_wrap random_unwrap", _leading),
-    **_each("random_bits random_split empty empty2", lambda op: _except(op, ())),
-    **_each("cholesky triangular_solve lu qr eigh svd", _matrices),
-    **_each("stack unstack", _stack),
-    **_each("slice dynamic_slice", lambda op: _except(op, _changed(op.inputs[0], op.outputs[0]))),
-    **_each(
-        "split cumsum cumprod cummax cummin cumlogsumexp",
-        lambda op: _except(op, [op.params["axis"]]),
-    ),
-    **_each("concatenate sort iota", lambda op: _except(op, [op.params["dimension"]])),
-    **_each(
-        "reduce_window reduce_window_sum reduce_window_max reduce_window_min "
-        "select_and_scatter_add select_and_gather_add",
-        _window,
-    ),
-    **_each("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
-    "broadcast_in_dim": _broadcast,
-    "conv_general_dilated": _conv,
-    "dot_general": _dot,
-    "dynamic_update_slice": lambda op: _except(op, _changed(op.inputs[0], op.inputs[1])),
-    "fft": lambda op: _except(op, _last(op, len(op.params["fft_lengths"]))),
-    "gather": _gather,
-    "pad": lambda op: _except(op, _where(any(pads) for pads in op.params["padding_config"])),
-    "reshape": _reshape,
-    "rev": lambda op: _except(op, op.params["dimensions"]),
-    "squeeze": _squeeze,
-    "tile": lambda op: _except(op, _where(n != 1 for n in op.params["reps"])),
-    "top_k": lambda op: _except(op, [op.params.get("axis", -1) % op.inputs[0].ndim]),
-    "transpose": lambda op: Dims(_except(op, ()).inputs, (tuple(op.params["permutation"]),)),
-}
+def sliced(op: Op) -> Dims:
+    return _except(op, _changed(op.inputs[0], op.outputs[0]))
+
+
+def updated(op: Op) -> Dims:
+    return _except(op, _changed(op.inputs[0], op.inputs[1]))
+
+
+def fft(op: Op) -> Dims:
+    rank = op.inputs[0].ndim
+    return _except(op, range(rank - len(op.params["fft_lengths"]), rank))
+
+
+def pad(op: Op) -> Dims:
+    return _except(op, _where(any(pads) for pads in op.params["padding_config"]))
+
+
+def top_k(op: Op) -> Dims:
+    return _except(op, [op.params.get("axis", -1) % op.inputs[0].ndim])
+
+
+def transpose(op: Op) -> Dims:
+    return Dims(unmixed(op).inputs, (tuple(op.params["permutation"]),))

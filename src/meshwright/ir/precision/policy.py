@@ -1,8 +1,9 @@
 """The mixed-precision policy: which values take the compute type, and which stay unrounded."""
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,25 +11,16 @@ import numpy as np
 from jax import lax
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import ELEMENTWISE
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 
 DType = np.dtype[Any]
 Edges = dict[Value, list[tuple[Op | None, Value]]]
 
 CAST = "convert_element_type"
-MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 HIGHEST = (lax.Precision.HIGHEST,) * 2
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
-# The operations whose floating-point operands and results can all change their type together.
-RETYPABLE = (ELEMENTWISE - {"complex", "real", "imag", "nextafter", "random_gamma"}).union(
-    MATMULS,
-    _REDUCTIONS,
-    """argmax argmin broadcast_in_dim concatenate cumlogsumexp cummax cummin cumprod cumsum
-    dynamic_slice dynamic_update_slice gather pad reduce_window_max reduce_window_min
-    reduce_window_sum reshape rev slice sort split squeeze stack tile top_k transpose
-    unstack""".split(),  # noqa: SIM905
-)
 
 
 class Types:
@@ -47,7 +39,7 @@ class Types:
         arrays = [*graph.inputs, *(value for value in self._after if value.ndim)]
         given = _reach((value for value in arrays if value not in learned), self._after)
         self._weights = learned - given
-        self.matmuls = {op for op in ops if self._is_matmul(op)}
+        self.matmuls = {op for op in ops if self._is_narrowed(op)}
         lookups = [op for op in ops if op.name == "gather" and op.inputs[0] in self._weights]
 
         # A reduction gives a statistic, which is small and needs its digits.
@@ -68,7 +60,7 @@ class Types:
         self.exact = _reach(
             sources,
             self._after,
-            lambda op: op.name in RETYPABLE and op not in self.matmuls,
+            lambda op: record_of(op).retypable and op not in self.matmuls,
             lambda value: is_float(value) and value not in self._stored,
         )
         """The values that hold, or are computed from, data that has not been rounded."""
@@ -88,11 +80,12 @@ class Types:
         )
 
     def _carries(self, op: Op) -> bool:
-        return op.name not in _REDUCTIONS and op.name not in MATMULS
+        reduces = record_of(op).kind is Kind.REDUCTION and op.name not in ("argmax", "argmin")
+        return not reduces and not is_matmul(op)
 
-    def _is_matmul(self, op: Op) -> bool:
+    def _is_narrowed(self, op: Op) -> bool:
         """Whether an operation must run in the compute type, unlike a weighted sum of data."""
-        if op.name not in MATMULS or not is_float(op.outputs[0]):
+        if not is_matmul(op) or not is_float(op.outputs[0]):
             return False
         precise = op.params["precision"] == HIGHEST
         if precise and any(is_wider(value, self.narrow) for value in op.inputs):
@@ -105,15 +98,25 @@ class Types:
         return not (outer or vector) or self._learned.issuperset(op.inputs)
 
     def _connect(self, op: Op) -> None:
-        pairs = _links(op) if op.bodies else ((a, b) for a in op.inputs for b in op.outputs)
-        through = None if op.bodies else op
-        for source, target in pairs:
-            self._after[source].append((through, target))
-            self._before[target].append((through, source))
-        if op.name == "custom":  # A cotangent is like its value, but asks nothing of it.
-            floats = filter(is_inexact, op.outputs)
-            for source, target in zip(floats, _cotangents(op), strict=True):
+        def link(source: Value, target: Value, shift: int = 0) -> bool:
+            self._after[source].append((None if op.bodies else op, target))
+            self._before[target].append((None if op.bodies else op, source))
+            return False
+
+        pairs: Iterable[tuple[Value, Value]] = itertools.product(op.inputs, op.outputs)
+        if op.bodies:
+            bodies.follow(op, lambda body: None, link, lambda start, end: link(end, start))
+            pairs = ()
+        if op.name == "custom":
+            _, forward, backward = op.bodies
+            sources = (*op.inputs, *forward.outputs)
+            pairs = zip(sources, (*forward.inputs, *op.outputs, *backward.inputs), strict=False)
+            # A cotangent is like its value, but asks nothing of it.
+            cotangents = backward.inputs[len(forward.outputs) - len(op.outputs) :]
+            for source, target in zip(filter(is_inexact, op.outputs), cotangents, strict=True):
                 self._after[source].append((None, target))
+        for source, target in pairs:
+            link(source, target)
 
 
 def _reach(
@@ -133,33 +136,8 @@ def _reach(
     return found
 
 
-def _links(op: Op) -> Iterator[tuple[Value, Value]]:
-    """The values that are handed into, out of and around an operation's bodies."""
-    if op.name == "custom":
-        primal, forward, backward = op.bodies
-        for body in (primal, forward):
-            yield from zip(op.inputs, body.inputs, strict=True)
-            yield from zip(body.outputs, op.outputs, strict=False)
-        yield from zip(forward.outputs[len(op.outputs) :], backward.inputs, strict=False)
-        return
-    for body in op.bodies:
-        yield from zip(reversed(op.inputs), reversed(body.inputs), strict=False)
-    for body in op.bodies[op.name == "while" :]:
-        yield from zip(body.outputs, op.outputs, strict=True)
-        yield from zip(body.outputs, body.inputs[carried_by(op)], strict=False)
-
-
-def carried_by(op: Op) -> slice:
-    """The inputs that a loop carries."""
-    if op.name not in ("scan", "while"):
-        return slice(0, 0)
-    return slice(op.params["consts"], op.params["consts"] + op.params.get("carry", len(op.outputs)))
-
-
-def _cotangents(op: Op) -> Sequence[Value]:
-    """The inputs of a custom derivative's backward graph that follow the residuals."""
-    _, forward, backward = op.bodies
-    return backward.inputs[len(forward.outputs) - len(op.outputs) :]
+def is_matmul(op: Op) -> bool:
+    return record_of(op).kind is Kind.MATMUL
 
 
 def is_float(array: Any) -> bool:

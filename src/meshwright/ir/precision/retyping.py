@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir.bodies import carried, results, tests
 from meshwright.ir.graph import Graph, Op, Scope, Value
+from meshwright.ir.ops.table import record_of
 from meshwright.ir.precision.policy import (
     CAST,
     HIGHEST,
-    MATMULS,
-    RETYPABLE,
     DType,
     Types,
-    carried_by,
     is_float,
+    is_matmul,
     is_wider,
 )
 from meshwright.ir.trace import splice
@@ -42,10 +42,8 @@ class Writer:
                 self._written_cast(op)
             else:
                 self._primitive(op)
-        results = tuple(
-            self._read(*pair, None) for pair in zip(graph.outputs, outputs, strict=True)
-        )
-        return Graph(given, tuple(self._ops), results)
+        read = tuple(self._read(*pair, None) for pair in zip(graph.outputs, outputs, strict=True))
+        return Graph(given, tuple(self._ops), read)
 
     def _written_cast(self, op: Op) -> None:
         (source,), (out,) = op.inputs, op.outputs
@@ -58,7 +56,7 @@ class Writer:
     def _primitive(self, op: Op) -> None:
         types, values = self._types, (*op.inputs, *op.outputs)
         traced = {value.dtype for value in values if is_float(value)}
-        uniform = len(traced) == 1 or (len(traced) > 1 and op.name in MATMULS)
+        uniform = len(traced) == 1 or (len(traced) > 1 and is_matmul(op))
         changes: dict[str, Any] = {}
         if op in types.matmuls:
             inputs = [types.narrow if is_wider(v, types.narrow) else v.dtype for v in op.inputs]
@@ -68,7 +66,7 @@ class Writer:
                 changes["params"] = {**op.params, "preferred_element_type": types.narrow}
         elif op.name == CAST:
             inputs, outputs = [self._current(op.inputs[0])], [op.outputs[0].dtype]
-        elif op.name in RETYPABLE and uniform and not any(map(_is_complex, values)):
+        elif record_of(op).retypable and uniform and not any(map(_is_complex, values)):
             dtype = self._working_type(op)
             inputs, outputs = (
                 [dtype if is_float(value) else value.dtype for value in side]
@@ -76,7 +74,7 @@ class Writer:
             )
         else:
             inputs, outputs = ([value.dtype for value in side] for side in (op.inputs, op.outputs))
-        if op.name in MATMULS and op not in types.matmuls and is_inexact(op.outputs[0]):
+        if is_matmul(op) and op not in types.matmuls and is_inexact(op.outputs[0]):
             # Accelerators would otherwise round its float32 operands.
             precise = {"preferred_element_type": outputs[0], "precision": HIGHEST}
             changes["params"] = {**op.params, **precise}
@@ -89,7 +87,8 @@ class Writer:
         """The type in which to run an operation. Its result may then be rounded."""
         floats = [value for value in op.inputs if is_float(value)]
         # A comparison has no result to follow. A sum with data may cancel, so it is rounded after.
-        cancels = op.name in ("add", "sub", *MATMULS) and not self._types.exact.isdisjoint(floats)
+        sums = op.name in ("add", "sub") or is_matmul(op)
+        cancels = sums and not self._types.exact.isdisjoint(floats)
         found = [self._types.of(value) for value in op.outputs if is_float(value)]
         if cancels or not found:
             found += map(self._current, floats)
@@ -99,10 +98,10 @@ class Writer:
         def write(body: Graph, inputs: Sequence[Any], outputs: Sequence[Any]) -> Graph:
             return Writer(self._types, self._numbers).graph(body, inputs, outputs)
 
-        of, carried = self._types.of, carried_by(op)
+        of = self._types.of
         inputs, outputs = list(map(self._current, op.inputs)), list(map(of, op.outputs))
-        inputs[carried] = carry = list(map(of, op.bodies[-1].inputs[carried]))
-        outputs[: len(carry)] = carry
+        for i, position in enumerate(carried(op)):
+            inputs[position] = outputs[i] = of(op.bodies[-1].inputs[position])
         if op.name == "custom":
             primal, forward, backward = op.bodies
             residuals = list(map(of, forward.outputs[len(outputs) :]))
@@ -112,11 +111,10 @@ class Writer:
                 write(forward, inputs, [*outputs, *residuals]),
                 write(backward, [*residuals, *cotangents], [inputs[i] for i in op.params["wrt"]]),
             ]
-        elif op.name == "while":
-            test, step = op.bodies
-            bodies = [write(test, inputs, [test.outputs[0].dtype]), write(step, inputs, outputs)]
         else:
-            bodies = [write(body, inputs[op.name == "cond" :], outputs) for body in op.bodies]
+            taken = inputs[len(inputs) - len(op.bodies[0].inputs) :]
+            bodies = [write(test, taken, [test.outputs[0].dtype]) for test in tests(op)]
+            bodies += [write(body, taken, outputs) for body in results(op)]
         self._add(op, inputs, outputs, bodies=tuple(bodies))
 
     def _add(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any], **changes: Any) -> None:

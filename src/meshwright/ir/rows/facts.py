@@ -10,10 +10,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.ops.linearity import Form, join
-from meshwright.ir.ops.resizing import resized
+from meshwright.ir.ops.table import resized
 from meshwright.ir.rows import rules
 from meshwright.ir.rows.rules import Fact, because
 from meshwright.sharding.placement import is_key
@@ -131,7 +132,7 @@ class Rows:
         facts = [self.fact(value) for value in op.inputs]
         out_dims = [self.dim(value) for value in op.outputs]
         if op.bodies:
-            results = getattr(self, f"_{op.name}")(op, facts)
+            results = self._nested(op, facts)
         else:
             results = rules.after(op, facts, out_dims, self.count)
             if not self._cuts_in_proportion(op):
@@ -151,25 +152,37 @@ class Rows:
         )
         return all(a * self._other == b * self.count for a, b in zip(here, there, strict=True))
 
-    def _call(self, graph: Graph, facts: Iterable[Fact]) -> list[Fact]:
-        for value, fact in zip(graph.inputs, facts, strict=True):
+    def _call(self, graph: Graph, facts: Iterable[Fact] = ()) -> list[Fact]:
+        for value, fact in zip(graph.inputs, facts, strict=False):
             self.facts[value] = dataclasses.replace(fact, dim=self.dim(value))
         for op in graph.ops:
             self._visit(op)
         return [self.fact(value) for value in graph.outputs]
 
-    def _loop(self, op: Op, body: Graph, facts: list[Fact], carried: int) -> list[Fact]:
-        """Run a loop's body until the facts of what it carries stop changing."""
-        span = slice(op.params["consts"], op.params["consts"] + carried)
-        while True:
-            results = self._call(body, facts)
-            merged = [_either(pair, op) for pair in zip(facts[span], results, strict=False)]
-            if merged == facts[span]:
-                return [*merged, *results[carried:]]
-            facts[span] = merged
+    def _nested(self, op: Op, facts: list[Fact]) -> list[Fact]:
+        found: dict[Value, list[Fact]] = {value: [] for value in op.outputs}
 
-    def _scan(self, op: Op, facts: list[Fact]) -> list[Fact]:
-        results = self._loop(op, op.bodies[0], facts, op.params["carry"])
+        def hand(source: Value, target: Value, shift: int) -> None:
+            if target in found:
+                found[target].append(self.fact(source))
+            else:
+                self.facts[target] = dataclasses.replace(self.fact(source), dim=self.dim(target))
+
+        def carry(start: Value, end: Value) -> bool:
+            before = self.facts[start]
+            self.facts[start] = _either([before, self.fact(end)], op)
+            return self.facts[start] != before
+
+        bodies.follow(op, self._call, hand, carry)
+        results = [_either(each, op) if each[1:] else each[0] for each in found.values()]
+        carried = [self.facts[start] for start, _ in bodies.carries(op, op.bodies[-1])]
+        results[: len(carried)] = carried
+        for value in bodies.steering(op):
+            results = _decided(op, self.fact(value), results)
+        check = {"scan": self._scan, "custom": self._custom}.get(op.name)
+        return check(op, facts, results) if check else results
+
+    def _scan(self, op: Op, facts: list[Fact], results: list[Fact]) -> list[Fact]:
         if op.params["length"] == self._twin_ops[op].params["length"]:
             return results
         inners = {fact.inner for fact in facts} - {None}
@@ -185,21 +198,9 @@ class Rows:
         inner = next(iter(inners), None)
         return [dataclasses.replace(fact, inner=inner, form=Form.FIXED) for fact in results]
 
-    def _while(self, op: Op, facts: list[Fact]) -> list[Fact]:
-        results = self._loop(op, op.bodies[1], facts, len(op.outputs))
-        return _decided(op, self._call(op.bodies[0], facts)[0], results)
-
-    def _cond(self, op: Op, facts: list[Fact]) -> list[Fact]:
-        branches = [self._call(body, facts[1:]) for body in op.bodies]
-        return _decided(op, facts[0], [_either(each, op) for each in zip(*branches, strict=True)])
-
-    def _recompute(self, op: Op, facts: list[Fact]) -> list[Fact]:
-        return self._call(op.bodies[0], facts)
-
-    def _custom(self, op: Op, facts: list[Fact]) -> list[Fact]:
+    def _custom(self, op: Op, facts: list[Fact], results: list[Fact]) -> list[Fact]:
         """A custom derivative may mix rows where the function itself does not."""
-        primal, forward, backward = op.bodies
-        results = self._call(primal, facts)
+        _, forward, backward = op.bodies
         residuals = self._call(forward, facts)[len(results) :]
         cotangents = [
             self._cotangent(value, fact, op.params["vjp"])

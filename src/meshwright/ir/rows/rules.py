@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.ops.dims import Dims, dims_of
-from meshwright.ir.ops.linearity import Form, form_after
+from meshwright.ir.ops.dims import Dims
+from meshwright.ir.ops.linearity import Form
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import dims_of, form_after, record_of
 from meshwright.sharding.placement import is_key
 
 NOT_LINEAR = "the loss is not linear in its sums over rows"
@@ -154,7 +156,9 @@ def _whole_copies(op: Op, facts: Sequence[Fact], dim: int, rows: int) -> Fact | 
 
 def _reduced(op: Op, facts: Sequence[Fact], rule: Dims) -> Fact | str:
     forms = {"sum": Form.LINEAR, "max": Form.MAX, "min": Form.MIN}
-    if rule.reduce not in forms or ("scatter" in op.name and facts[0].form is not Form.ZERO):
+    if rule.reduce not in forms or (
+        record_of(op).kind is Kind.SCATTER and facts[0].form is not Form.ZERO
+    ):
         return "rows are reduced by something other than a sum"
     return Fact(form=forms[rule.reduce])
 
@@ -191,7 +195,7 @@ def _position(op: Op, facts: Sequence[Fact], dim: int | None) -> frozenset[int] 
 
 def _indexing_own_rows(op: Op, facts: Sequence[Fact], rule: Dims) -> Dims | None:
     """The labels of a gather or scatter in which each row indexes itself, if this is one."""
-    if op.name != "gather" and not op.name.startswith("scatter"):
+    if op.name != "gather" and record_of(op).kind is not Kind.SCATTER:
         return None
     operand, indices, *rest = facts
     if operand.dim is None or indices.dim is None or indices.position is None:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.ops.dims import dims_of
+from meshwright.ir.ops.table import dims_of
 from meshwright.ir.trace import bind
 from meshwright.parallel.data.partial_sums import Group, lengthened
 

@@ -8,9 +8,12 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+from meshwright.ir.bodies import follow
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims
-from meshwright.parallel.tensor.flow import MATMULS, Flow, carried, entering, followed, leaving
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
+from meshwright.parallel.tensor.flow import Flow
 
 ParameterDim = tuple[str, int]
 """A parameter's path, and one of its dims."""
@@ -96,16 +99,13 @@ class Features:
                     self._weight(op, rule)
 
     def _nested(self, op: Op) -> None:
-        for body in followed(op):
-            for outer, inner, stacked in entering(op, body):
-                self._pass(outer, inner, -stacked)
-            self._visit(body)
-            for start, end in carried(op, body):
-                self._pass(start, end, 0)
-                for feature in self._along.get(end, {}).values():
-                    feature.root.stream |= op.name == "while" or end is not start
-            for outer, inner, stacked in leaving(op, body):
-                self._pass(inner, outer, stacked)
+        def carry(start: Value, end: Value) -> bool:
+            self._pass(start, end, 0)
+            for feature in self._along.get(end, {}).values():
+                feature.root.stream |= op.name == "while" or end is not start
+            return False
+
+        follow(op, self._visit, self._pass, carry)
 
     def _pass(self, source: Value, target: Value, shift: int) -> None:
         for dim, feature in list(self._along.get(source, {}).items()):
@@ -142,7 +142,7 @@ class Features:
             role.extend(parameters.get(label, ()))
             if weight is None:
                 feature.ops.append(op)
-                feature.compared |= summed and op.name in MATMULS
+                feature.compared |= summed and record_of(op).kind is Kind.MATMUL
             if op.name == "reshape" and not self._reshaped(op, rule, label, feature):
                 del along[label]
         if weight is not None:

@@ -17,13 +17,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import ELEMENTWISE
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 from meshwright.parallel.tensor.propagation import Propagation, Work
 
 Spans = tuple[tuple[int, int], ...]
 
-# Reordering a dim of these operations' inputs reorders their output in the same way.
-_KEEP_ORDER = ELEMENTWISE | {"broadcast_in_dim", "transpose", "reshape", "dot_general"}
 _LOCAL = {"dot_general": "local_matmul", "gather": "local_lookup"}
 
 
@@ -57,7 +56,7 @@ class _Partitioner:
         """Regroup the weights that make `value` in its place, if they are smaller."""
         op = self._flow.producers.get(value)
         private = value not in self._flow.returned and set(self._flow.readers[value]) == {*readers}
-        work = self._found.work.get(op) if op and private and op.name in _KEEP_ORDER else None
+        work = self._found.work.get(op) if op and private and _keeps_order(op) else None
         if op and work and work.made == dim and op not in self._flow.cuts:
             sources = [(v, i) for v, i in zip(op.inputs, work.inputs, strict=True) if i is not None]
             fit = all(v.size <= value.size and v.shape[i] == value.shape[dim] for v, i in sources)
@@ -151,6 +150,11 @@ class _Writer:
         rows = None if value.row_dim is None else value.row_dim + 1
         copies = Value((degree, *value.shape), value.dtype, None, value.weak, rows, value.row_inner)
         return self.add(reader, "gather_copies", value, copies, source=source)
+
+
+def _keeps_order(op: Op) -> bool:
+    """Whether reordering a dim of its inputs reorders its output in the same way."""
+    return record_of(op).kind in (Kind.ELEMENTWISE, Kind.VIEW) or op.name == "dot_general"
 
 
 def _like(value: Value) -> Value:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir.bodies import follow
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims, Labels
 from meshwright.parallel.tensor.features import Features
-from meshwright.parallel.tensor.flow import carried, entering, followed, leaving
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
@@ -100,23 +100,12 @@ class Propagation:
     def _forward(self, graph: Graph) -> None:
         for op in graph.ops:
             if any(value in self.split for value in op.inputs):
-                self._nested(op) if op.bodies else self._visit(op)
+                follow(op, self._forward, self._pass, self._carry) if op.bodies else self._visit(op)
 
-    def _nested(self, op: Op) -> None:
-        for body in followed(op):
-            for outer, inner, stacked in entering(op, body):
-                self._pass(outer, inner, -stacked)
-            self._forward(body)
-            if changed := [
-                (start, end)
-                for start, end in carried(op, body)
-                if start not in self.split and end in self.split
-            ]:
-                for start, end in changed:
-                    self._pass(end, start, 0)
-                self._forward(body)
-            for outer, inner, stacked in leaving(op, body):
-                self._pass(inner, outer, stacked)
+    def _carry(self, start: Value, end: Value) -> bool:
+        if late := start not in self.split and end in self.split:
+            self._pass(end, start, 0)
+        return late
 
     def _pass(self, source: Value, target: Value, shift: int) -> None:
         dim = self.split[source] + shift if source in self.split else -1

@@ -3,19 +3,13 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
-from meshwright.cost.backward import Backward, arguments, bodies, carried
-from meshwright.cost.rules import VIEWS, flops, matmul_flops
+from meshwright.cost.backward import Backward
+from meshwright.cost.rules import flops, matmul_flops
+from meshwright.ir.bodies import arguments, carried, differentiated
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.dims import ELEMENTWISE
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of
 
-_DRAWS = frozenset({"random_bits", "random_gamma", "rng_bit_generator"})
-_REDUCTIONS = frozenset(
-    f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or", "xor")
-) | {"argmax", "argmin"}
-_FUSED = ELEMENTWISE | VIEWS | _REDUCTIONS | {"slice", "split", "concatenate", "pad", "iota"}
-_ALIASES = frozenset({"reshape", "squeeze", "name", "copy", "stop_gradient", "sharding_constraint"})
-_LOOK_UPS = frozenset({"gather", "dynamic_slice"})
-_SLOW = frozenset({"exp", "log", "log1p", "tanh", "erf", "logistic", "pow", "sin", "cos", "div"})
 # A function such as `exp` is a polynomial of about this many operations.
 _SLOW_OPERATIONS = 8
 
@@ -84,7 +78,7 @@ class _Fusion:
         ready: dict[Value, int] = {}
         for op in graph.ops:
             inputs = self._inputs(op)
-            if op.name in _ALIASES and len(inputs) == 1:
+            if record_of(op).alias and len(inputs) == 1:
                 self._original[op.outputs[0]] = inputs[0]
                 continue
             level = max((ready.get(value, 0) for value in inputs), default=0)
@@ -106,9 +100,9 @@ class _Fusion:
             span = next((self._made[v] for v in op.outputs if v in self._made), self._span)
             times = self._times / (len(span) if self._made else 1)
             on_batch = op.outputs[0] in self._active
-            if bodies(op):
+            if differentiated(op):
                 yield from self._nested(op, span, times) if on_batch else ()
-            elif op.name in _DRAWS:
+            elif record_of(op).kind is Kind.DRAW:
                 yield Work(op, (id(self), ~index), span, times, draws=op.outputs[-1].size)
             elif op in self._level:
                 yield from [self._fused(op, span, times)] if on_batch else ()
@@ -123,7 +117,7 @@ class _Fusion:
         return [op.inputs[i] for i in step.reached] if step else []
 
     def _nested(self, op: Op, span: range, times: float) -> Iterator[Work]:
-        step, choices = self._backward.steps.get(op), bodies(op)
+        step, choices = self._backward.steps.get(op), differentiated(op)
         dearest = max(range(len(choices)), key=lambda i: sum(map(flops, choices[i].ops)))
         body = choices[dearest]
         inner = step.bodies[dearest] if step and step.bodies else _without_gradient(body)
@@ -146,7 +140,7 @@ class _Fusion:
         written = [value for value in op.outputs if value in self._stored]
         reached = self._reached(op)
         gradients = tuple(v for v in reached if self._original.get(v, v) in read)
-        elements = flops(op) * (_SLOW_OPERATIONS if op.name in _SLOW else 1)
+        elements = flops(op) * (_SLOW_OPERATIONS if record_of(op).slow else 1)
         moved = (*read, *again, *written)
         kernel = (id(self), level)
         return Work(op, kernel, span, times, 0, elements, 0, moved, gradients, int(bool(reached)))
@@ -158,7 +152,7 @@ class _Fusion:
 
     def _alone(self, op: Op, index: int, span: range, times: float) -> Work:
         matmuls, reached = matmul_flops(op), self._reached(op)
-        moved = (*(op.outputs if op.name in _LOOK_UPS else op.inputs), *op.outputs)
+        moved = (*(op.outputs if record_of(op).kind is Kind.LOOKUP else op.inputs), *op.outputs)
         gradients = tuple(value for value in reached if value in self._active)
         amounts = (matmuls, flops(op) - matmuls, 0)
         weights = len(reached) - len(gradients)
@@ -168,11 +162,12 @@ class _Fusion:
 def _fuses(op: Op) -> bool:
     if op.name == "custom":
         return all(map(_fuses, op.bodies[0].ops))
-    return op.name in _FUSED and op.name not in _DRAWS
+    return record_of(op).fuses
 
 
 def _reduces(op: Op) -> int:
-    return sum(map(_reduces, op.bodies[0].ops)) if op.bodies else op.name in _REDUCTIONS
+    reduces = record_of(op).kind is Kind.REDUCTION
+    return sum(map(_reduces, op.bodies[0].ops)) if op.bodies else reduces
 
 
 def _without_gradient(graph: Graph) -> Backward:

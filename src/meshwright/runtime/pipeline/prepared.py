@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.lowering.microbatches import divide
@@ -128,7 +129,7 @@ def _with_stacks_written_out(piece: Piece) -> Piece:
     weights -= piece.graph.reached(piece.graph.inputs[len(piece.parts) :])
 
     def is_stack(op: Any) -> bool:
-        stacked = op.inputs[op.params["consts"] + op.params["carry"] :] if op.name == "scan" else ()
+        stacked = bodies.stacked(op)
         return not weights.isdisjoint(stacked)
 
     ops = tuple(
