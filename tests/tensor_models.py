@@ -12,8 +12,18 @@ from flax import nnx
 
 import meshwright as mw
 from meshwright import models
+from meshwright.parallel.tensor.layouts import tensor_dim, tensor_layouts
+from meshwright.task import traced
 
 ROWS, LENGTH, WIDTH = 4, 8, 16
+
+
+def derive(task, degree=2, pinned=None, sequence_parallel=False):
+    return tensor_layouts(traced(task), degree, pinned or {}, sequence_parallel)
+
+
+def split_dims(task, degree=2, pinned=None):
+    return {path: tensor_dim(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
 
 
 def text(rows=ROWS, length=LENGTH, vocabulary=7, seed=0):

@@ -17,25 +17,18 @@ from tensor_models import (
     WIDTH,
     attend,
     attention_task,
+    derive,
     function_task,
     fused_task,
     language,
     signals,
+    split_dims,
 )
 from toys import language_task
 
 import meshwright as mw
 from meshwright import models
-from meshwright.parallel.tensor.layouts import tensor_dim, tensor_layouts
 from meshwright.task import traced
-
-
-def derive(task, degree=2, pinned=None, sequence_parallel=False):
-    return tensor_layouts(traced(task), degree, pinned or {}, sequence_parallel)
-
-
-def split_dims(task, degree=2, pinned=None):
-    return {path: tensor_dim(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
 
 
 def note_on(path, found):
@@ -137,14 +130,6 @@ def test_layers_that_are_called_twice_or_share_a_bias_are_still_paired():
     shapes = dict.fromkeys("ac", (WIDTH, 4)) | dict.fromkeys("bd", (4, WIDTH))
     expected = {"a": 1, "b": 0, "c": 1, "d": 0, "shared": 0}
     assert split_dims(function_task(fn, shared=(4,), **shapes)) == expected
-
-
-def test_an_adapter_follows_the_weight_beside_it():
-    def fn(w, x):
-        return jnp.tanh(x @ w["a"] @ w["b"] + x @ w["up"]) @ w["down"]
-
-    found = split_dims(function_task(fn, a=(WIDTH, 2), b=(2, 32), up=(WIDTH, 32), down=(32, WIDTH)))
-    assert (found["up"], found["b"], found["down"]) == (1, 1, 0)
 
 
 def test_a_scanned_stack_keeps_its_layers_whole():

@@ -115,7 +115,7 @@ class Backbone:
         return Groups({path: value.shape for value, path in self.parameters.items()})
 
     def _in_one_layer(self, pairs: Sequence[tuple[str, str]]) -> Iterator[bool]:
-        """For each pair of parameters that are read in turn, whether their paths put them in one."""
+        """For each pair of parameters that are read in turn, whether their paths say so."""
         root = len(self.groups.common(path for paths in self.first_reads for path in paths))
         # Where the number comes last, as in `q_0`, `k_0`, `q_1`, the same two series meet again.
         series = [

@@ -62,7 +62,15 @@ def reshape(op: Op, rule: Dims) -> Iterator[Cut]:
 
 def lookup(op: Op, rule: Dims) -> Dims:
     """Each device looks up the entries that it holds, and their results are added."""
-    indexed = op.params["dimension_numbers"].start_index_map
+    numbers = op.params["dimension_numbers"]
+    indexed = numbers.start_index_map
+    if len(indexed) == len(numbers.offset_dims) == op.inputs[0].ndim:
+        # `table[i]` under `vmap` indexes every dim, but takes most of them whole.
+        table, out = list(rule.inputs[0]), list(rule.outputs[0])
+        for dim, window in enumerate(numbers.offset_dims):
+            if op.params["slice_sizes"][dim] == op.inputs[0].shape[dim]:
+                table[dim] = out[window] = _FRESH - 1 - dim
+        rule = Dims((tuple(table), rule.inputs[1]), (tuple(out),))
     if len(indexed) != 1 or op.params["slice_sizes"][indexed[0]] != 1:
         return rule
     return Dims((_labelled(rule.inputs[0], indexed[0]), rule.inputs[1]), rule.outputs, "sum")

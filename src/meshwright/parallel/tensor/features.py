@@ -13,10 +13,10 @@ from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims
 from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
+from meshwright.parallel.tensor.adapters import ParameterDim, Projection, find_adapters
 from meshwright.parallel.tensor.flow import Flow
 
-ParameterDim = tuple[str, int]
-"""A parameter's path, and one of its dims."""
+_RANKING = ("argmax", "argmin", "top_k", "sort")
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,6 +46,10 @@ class Feature:
     """Whether layers write to it after others have read it, as to a residual stream."""
     compared: bool = False
     """Whether a matmul of two activations sums over it."""
+    routes: bool = False
+    """Whether it holds the scores by which experts are picked."""
+    in_experts: bool = False
+    """Whether it is the hidden width of experts."""
     merged: "Feature | None" = None
 
     @property
@@ -61,6 +65,7 @@ class Feature:
         if first is not second:
             first.stream |= second.stream or bool(first.consumers)
             first.compared |= second.compared
+            first.routes |= second.routes
             first.width = max(first.width, second.width)
             for name in ("makers", "others", "consumers", "followers", "ops"):
                 getattr(first, name).extend(getattr(second, name))
@@ -81,8 +86,22 @@ class Features:
             value: {dim: [(path, dim)] for dim in range(value.ndim)}
             for value, path in parameters.items()
         }
+        self._projections: list[tuple[Projection, dict[Feature, list[ParameterDim]]]] = []
+        self._factors: dict[Value, set[str]] = {}
         self._visit(flow.graph)
         self.all = [feature for feature in self._made if feature.merged is None]
+        projections = [
+            dataclasses.replace(each, made={feature.root: dims for feature, dims in made.items()})
+            for each, made in self._projections
+        ]
+        self.adapters = find_adapters(flow, projections)
+        picked = (p for p in projections if p.op.inputs[p.weight] in flow.experts.picked)
+        experts = {path for projection in picked for path in projection.paths}
+        for feature in self.all:
+            for role in (feature.makers, feature.others, feature.consumers, feature.followers):
+                role[:] = [dim for dim in role if dim[0] not in self.adapters.paths]
+            ends = (feature.makers, feature.consumers)
+            feature.in_experts = all(any(path in experts for path, _ in end) for end in ends)
 
     def is_stream(self, value: Value, dim: int) -> bool:
         feature = self._along.get(value, {}).get(dim)
@@ -93,7 +112,8 @@ class Features:
             if op.bodies:
                 self._nested(op)
             elif (rule := self.flow.rules[op]) and op.outputs:
-                if op.outputs[0] in self.flow.batch:
+                out = op.outputs[0]
+                if out in self.flow.batch and out not in self.flow.experts.picked:
                     self._activation(op, rule)
                 else:
                     self._weight(op, rule)
@@ -114,6 +134,7 @@ class Features:
         if source in self._sources:
             moved = {dim + shift: found for dim, found in self._sources[source].items()}
             self._sources[target] = {dim: found for dim, found in moved.items() if dim >= 0}
+            self._factors[target] = self._factors.get(source, set())
 
     def _parameters(self, op: Op, rule: Dims) -> dict[int, list[ParameterDim]]:
         """The dims of parameters that run along each label."""
@@ -128,11 +149,17 @@ class Features:
         if found := self._parameters(op, rule):
             for value, labels in zip(op.outputs, rule.outputs, strict=True):
                 self._sources[value] = {i: found[x] for i, x in enumerate(labels) if x in found}
+            factors = {path for value in op.inputs for path in self._factors.get(value, ())}
+            if op.name == "dot_general" and all(value.ndim > 1 for value in op.inputs):
+                factors |= {path for dims in found.values() for path, _ in dims}
+            self._factors |= dict.fromkeys(op.outputs, factors)
 
     def _activation(self, op: Op, rule: Dims) -> None:
         along: dict[int, Feature] = {}
         for value, labels in zip(op.inputs, rule.inputs, strict=True):
             for dim, feature in self._along.get(value, {}).items():
+                if op.name in _RANKING and value.shape[dim] in self.flow.experts.counts:
+                    feature.root.routes = True
                 if (label := labels[dim]) is not None:
                     along[label] = along.get(label, feature).join(feature)
         parameters, weight = self._parameters(op, rule), self.flow.weight_of(op)
@@ -146,10 +173,27 @@ class Features:
             if op.name == "reshape" and not self._reshaped(op, rule, label, feature):
                 del along[label]
         if weight is not None:
-            along |= self._make(op, rule, weight, parameters)
+            made = self._make(op, rule, weight, parameters)
+            self._project(op, rule, weight, parameters, made)
+            along |= made
+        elif op.name == "dot_general" and not self.flow.batch.issuperset(op.inputs):
+            self._project(op, rule, int(op.inputs[0] in self.flow.batch), {}, {})
         for value, labels in zip(op.outputs, rule.outputs, strict=True):
             if found := {dim: along[x] for dim, x in enumerate(labels) if x in along}:
                 self._along[value] = found
+
+    def _project(
+        self,
+        op: Op,
+        rule: Dims,
+        weight: int,
+        parameters: Mapping[int, list[ParameterDim]],
+        made: Mapping[int, Feature],
+    ) -> None:
+        labels = (x for x in rule.inputs[weight] if x is not None and x not in rule.outputs[0])
+        summed = [parameters.get(label, []) for label in labels]
+        projection = Projection(op, weight, summed, {}, self._factors.get(op.inputs[weight], set()))
+        self._projections.append((projection, {made[x]: parameters[x] for x in made}))
 
     def _make(
         self, op: Op, rule: Dims, weight: int, parameters: Mapping[int, list[ParameterDim]]

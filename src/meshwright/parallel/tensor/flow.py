@@ -9,6 +9,7 @@ from meshwright.ir.ops.dims import Dims
 from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.sharding import Cut
 from meshwright.ir.ops.table import dims_of, record_of
+from meshwright.parallel.tensor.experts import find_experts
 
 
 class Flow:
@@ -39,13 +40,15 @@ class Flow:
         self.learned = bodies.reached(graph, trained)
         self.cuts: dict[Op, Cut] = {}
         self.rules = {op: self._rule(op) for op in self.ops if not op.bodies}
+        self.experts = find_experts(self.rules, self.weights, self.batch)
 
     def weight_of(self, op: Op) -> int | None:
         """Which input is the weight, if `op` multiplies by one or looks up the batch in one."""
         multiplies = record_of(op).kind is Kind.MATMUL and self.rules[op]
         for weight in (0, 1) if multiplies else (0,) if op.name == "gather" else ():
-            if op.inputs[weight] in self.weights and op.inputs[1 - weight] in self.batch:
-                return weight
+            own, other = op.inputs[weight], op.inputs[1 - weight]
+            if (own in self.weights or own in self.experts.picked) and other in self.batch:
+                return None if op.outputs[0] in self.experts.picked else weight
         return None
 
     def takes_apart(self, value: Value, dim: int) -> bool:

@@ -86,7 +86,7 @@ class _Planner:
         specs = {**self._written, **{path: pinned[path] for path in variables if path in pinned}}
         fixed = {path: tensor_dim(spec) for path, spec in specs.items()}
         shapes = {path: variables[path].shape for path in _weights(self._loss)}
-        chosen = choose_splits(self._features.all, shapes, fixed, degree)
+        chosen = choose_splits(self._features, shapes, fixed, degree)
         given = {
             variables[path]: dim
             for path, dim in {**fixed, **chosen.dims}.items()

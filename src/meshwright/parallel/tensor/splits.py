@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from meshwright.errors import listing
 from meshwright.ir.graph import Op
-from meshwright.parallel.tensor.features import Feature, ParameterDim
+from meshwright.parallel.tensor.adapters import ParameterDim
+from meshwright.parallel.tensor.features import Feature, Features
 from meshwright.sharding.layouts import Shape
 
 _LISTED_SINGLY = 20
@@ -19,6 +20,8 @@ _OUTSIDE = (
 _COMPARED = "a matmul of two activations sums over their outputs, so it would need an all-reduce"
 _SHARED = "their outputs meet an axis that is chosen first, as when all heads share one key head"
 _FEW = "each is a table with fewer entries than columns, which is cheaper to repeat than to add up"
+_ROUTER = "they score the experts, and each device needs all the scores to pick by them"
+_ADAPTER = "an adapter is split only along the axis that it shares with its split base weight"
 _LAID_OUT = "a pin or a layer lays out the weights that they work with in another way"
 
 
@@ -30,24 +33,34 @@ class Splits:
 
 
 def choose_splits(
-    features: Sequence[Feature],
+    features: Features,
     shapes: Mapping[str, Shape],
     fixed: Mapping[str, int | None],
     degree: int,
 ) -> Splits:
-    """Split heads first, then the widest features, which do the most work for each byte sent.
+    """Split experts and heads first, then the widest features: most work for each byte sent.
 
     `fixed` gives the split dim, if any, of the parameters that are already laid out.
     """
-    choice = _Choice(shapes, fixed, degree, max((f.width for f in features if f.table), default=0))
+    tables = (feature.width for feature in features.all if feature.table)
+    choice = _Choice(shapes, fixed, degree, max(tables, default=0))
 
     def rank(feature: Feature) -> tuple[int, ...]:
         asked = any(fixed.get(path) == dim for path, dim in feature.makers + feature.consumers)
         heads = not feature.compared and any(op.name == "dot_general" for op in feature.ops)
-        return feature.stream, not asked, not heads, -feature.width, feature.order
+        return (
+            feature.stream,
+            not asked,
+            not feature.in_experts,
+            not heads,
+            -feature.width,
+            feature.order,
+        )
 
-    for feature in sorted((feature for feature in features if feature.makers), key=rank):
+    for feature in sorted((feature for feature in features.all if feature.makers), key=rank):
         choice.consider(feature)
+    choice.split(own for own, base in features.adapters.follows if choice.is_split(base))
+    choice.reasons |= dict.fromkeys(features.adapters.paths, _ADAPTER)
     dims = {path: dim for path, dim in choice.dims.items() if dim is not None}
     whole = collections.defaultdict(list)
     for path in shapes:
@@ -80,7 +93,7 @@ class _Choice:
         makers = [(path, dim) for path, dim in feature.makers if self.dims.get(path, dim) == dim]
         if feature.stream:
             # The stream itself stays whole: what is left of its makers is gathered at once.
-            self._split(makers)
+            self.split(makers)
             self.reasons |= {m[0]: self._odd(m) for m in makers if not self._divides(m)}
             return
         members = [*feature.makers, *feature.consumers, *feature.followers]
@@ -94,14 +107,19 @@ class _Choice:
         self._taken.update(feature.ops)
         if feature.compared:
             self._keep(members, _COMPARED)
+        elif feature.routes:
+            self._keep(members, _ROUTER)
         elif feature.table and feature.width < min(self._largest_table, self._inputs(feature)):
             self._keep(members, _FEW)
         elif odd := sorted(self._odd_units(feature)):
             self._share_heads(feature, members, odd[0])
         elif all(map(self._divides, makers)):
-            self._split(members)
+            self.split(members)
         else:
             self._turn(feature, members, next(m for m in makers if not self._divides(m)))
+
+    def is_split(self, member: ParameterDim) -> bool:
+        return self.dims.get(member[0]) == member[1]
 
     def _odd_units(self, feature: Feature) -> set[int]:
         # Key heads that are cut from a fused projection are gathered, and hold nothing back.
@@ -117,7 +135,7 @@ class _Choice:
         heads = feature.groups.get(count, count)
         if self._degree % count == 0 and heads % self._degree == 0:
             widest = max(map(self._size, members))
-            self._split(member for member in members if self._size(member) == widest)
+            self.split(member for member in members if self._size(member) == widest)
             self._keep(members, shared)
         elif count in feature.repeated:
             self._keep(members, shared)
@@ -132,7 +150,7 @@ class _Choice:
         if others and not feature.consumers and size >= self._inputs(feature):
             if path not in self.dims:
                 self.turned[size].append(path)
-            self._split(others[:1])
+            self.split(others[:1])
         if feature.consumers:
             self._keep(members, self._odd(maker))
         else:  # The layer before may still split it by rows.
@@ -152,7 +170,7 @@ class _Choice:
     def _divides(self, member: ParameterDim) -> bool:
         return self._size(member) % self._degree == 0
 
-    def _split(self, members: Iterable[ParameterDim]) -> None:
+    def split(self, members: Iterable[ParameterDim]) -> None:
         for member in members:
             if self._divides(member):
                 self.dims.setdefault(*member)
