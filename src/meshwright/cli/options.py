@@ -20,7 +20,8 @@ DataFiles = Annotated[
     typer.Option(
         "--data",
         metavar="PATH ...",
-        help="Text, JSON, CSV or Parquet files, folders of them, or a folder of images.",
+        help="Text, JSON, JSON Lines, CSV, TSV or Parquet files and folders of them, or one "
+        "folder of images.",
     ),
 ]
 CpuDevices = Annotated[

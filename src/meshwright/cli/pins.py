@@ -14,13 +14,19 @@ def _split_cuts(values: list[str]) -> tuple[str, ...]:
 # The planner checks the values, so that a flag and a keyword fail in the same words.
 _FLAGS = (
     Flag("data", "--data-parallel", int, "N", "Devices that share a batch's rows."),
-    Flag("tensor", "--tensor", int, "N", "Devices that share each layer."),
+    Flag("tensor", "--tensor", int, "N", "Devices that share each layer: tensor parallelism."),
     Flag("stages", "--stages", int, "N", "Pipeline stages."),
     Flag("microbatches", "--microbatches", int, "N", "Micro-batches in each step."),
     Flag("microbatch_size", "--microbatch-size", int, "N", "Rows in each micro-batch."),
-    Flag("shard", "--shard", str, "WHAT", "Split over the data axis: none, optimizer or weights."),
+    Flag(
+        "shard",
+        "--shard",
+        str,
+        "WHAT",
+        "none, optimizer (ZeRO-1) or weights (FSDP with --regather).",
+    ),
     Flag("remat", "--remat", str, "WHAT", "Recompute activations: none, selective or full."),
-    Flag("schedule", "--schedule", str, "NAME", "gpipe, 1f1b, interleaved or zero-bubble."),
+    Flag("schedule", "--schedule", str, "NAME", "gpipe, 1f1b, interleaved or zero-bubble (ZB-H1)."),
     Flag("chunks", "--chunks", int, "N", "Pieces of the model on each stage."),
     Flag("cuts", "--cuts", list[str], "PATH,...", "Where each later piece starts.", _split_cuts),
     Flag(
@@ -30,7 +36,13 @@ _FLAGS = (
         None,
         "Split activations along the sequence too.",
     ),
-    Flag("regather", "--regather/--no-regather", bool, None, "Gather weights in each micro-batch."),
+    Flag(
+        "regather",
+        "--regather/--no-regather",
+        bool,
+        None,
+        "Gather sharded weights layer by layer: FSDP, or ZeRO-3.",
+    ),
 )
 
 with_pins = group("pins", _FLAGS)

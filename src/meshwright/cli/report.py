@@ -6,7 +6,7 @@ from html import escape
 from meshwright import schedules
 from meshwright.parallel.pipeline.staging import schedule_of
 from meshwright.plans import printing
-from meshwright.plans.estimate import MEMORY_KINDS, Estimate
+from meshwright.plans.estimate import MEMORY_KINDS, Estimate, label
 from meshwright.plans.plan import Plan
 from meshwright.plans.printing import Table, human_bytes, human_seconds
 
@@ -126,16 +126,17 @@ def _memory_bars(estimate: Estimate, memory: int) -> str:
             size = stage.get(kind, 0)
             width = size / most * (_WIDTH - _MARGIN)
             box = f'x="{x:.2f}" y="{number * lane}" width="{width:.2f}" height="{lane - 2}"'
-            hint = _tag("title", f"{kind}, {human_bytes(size)}: {MEMORY_KINDS[kind]}")
+            hint = _tag("title", f"{label(kind)}, {human_bytes(size)}: {MEMORY_KINDS[kind]}")
             shapes.append(f'<rect class="memory" {box} fill="{colour}">{hint}</rect>')
             x += width
     ticks = {n / 4: human_bytes(most * n / 4) for n in range(1, 4)}
     ticks[1] = "the device's " * (most == memory) + human_bytes(most)
-    return _chart("Memory by kind for each stage", colours, len(estimate.memory), shapes, ticks)
+    legend = {label(kind): colour for kind, colour in colours.items()}
+    return _chart("Memory by kind for each stage", legend, len(estimate.memory), shapes, ticks)
 
 
 def _chart(
-    label: str,
+    title: str,
     legend: Mapping[str, str],
     stages: int,
     shapes: Iterable[str],
@@ -157,7 +158,7 @@ def _chart(
         f'<span><i style="background: {colour}"></i>{escape(name)}</span>'
         for name, colour in legend.items()
     )
-    box = f'viewBox="0 0 {_WIDTH} {stages * lane + 16}" role="img" aria-label="{escape(label)}"'
+    box = f'viewBox="0 0 {_WIDTH} {stages * lane + 16}" role="img" aria-label="{escape(title)}"'
     return f'<p class="legend">{keys}</p><svg {box}>{"".join([*lanes, *shapes, *texts])}</svg>'
 
 

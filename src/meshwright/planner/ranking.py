@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from meshwright.errors import Error
 from meshwright.planner.choices import Choice
 from meshwright.planner.estimate.estimator import Estimator
-from meshwright.plans.estimate import Estimate
+from meshwright.plans.estimate import Estimate, label
 
 ALTERNATIVES = 4
 # Choices that must be slower than the best by this factor are not looked at more closely.
@@ -143,6 +143,6 @@ def why_it_lost(loser: Estimate, winner: Estimate) -> str:
     cause = max(loser.time, key=lambda name: loser.time[name] - winner.time[name])
     share = loser.time[cause] / loser.step_seconds, winner.time[cause] / winner.step_seconds
     return (
-        f"Its step takes {more:.0%} longer, mostly for '{cause}': {share[0]:.0%} of the step, "
-        f"against {share[1]:.0%}."
+        f"Its step takes {more:.0%} longer, mostly for '{label(cause)}': {share[0]:.0%} of the "
+        f"step, against {share[1]:.0%}."
     )

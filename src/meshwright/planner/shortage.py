@@ -12,6 +12,7 @@ from meshwright.planner.estimate.footprint import Footprint
 from meshwright.planner.pins import DEGREES
 from meshwright.planner.ranking import Ranking
 from meshwright.planner.review import example_analysis
+from meshwright.plans.estimate import label
 from meshwright.plans.printing import human_bytes
 
 _MOST_DEVICES = 2**16
@@ -26,7 +27,8 @@ def shortage(
     estimate = estimator.estimate(least)
     fullest = max(estimate.memory, key=lambda stage: sum(stage.values()))
     kinds = sorted((kind for kind in fullest if fullest[kind]), key=lambda kind: -fullest[kind])
-    taken = ", ".join(f"{kind} {human_bytes(fullest[kind])}" for kind in kinds)
+    names = {kind: kind if label(kind) == kind else f"{label(kind)} ({kind})" for kind in kinds}
+    taken = ", ".join(f"{names[kind]} {human_bytes(fullest[kind])}" for kind in kinds)
     agreeing = " that agrees with the pins" if pins else ""
     lines = [
         f"No plan{agreeing} fits in memory on {_devices(cluster.devices)}. It needs at least "

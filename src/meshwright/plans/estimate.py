@@ -21,6 +21,13 @@ TIME_CAUSES = {
     "optimizer": "adding up gradients, and the update",
     "dispatch": "the host starting programs",
 }
+# The keys are fixed by the plan's file. Two of them are shown in the field's words.
+_LABELS = {"slots": "optimizer state", "products": "matmuls"}
+
+
+def label(key: str) -> str:
+    """How a kind of memory or a cause of time is shown."""
+    return _LABELS.get(key, key)
 
 
 @dataclasses.dataclass(frozen=True)

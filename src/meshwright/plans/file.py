@@ -48,7 +48,7 @@ def load(path: str | os.PathLike[str]) -> Report:
         raise _damaged(source, f"It is not valid JSON: {error}.") from None
     version = data.pop(_VERSION, None) if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise _damaged(source, f"It needs a '{_VERSION}' of 1 or more, so it may be no plan.")
+        raise _damaged(source, f"Its '{_VERSION}' must be a number from 1. It may be no plan.")
     if version > FORMAT:
         raise Error(
             f"{source} has format version {version}, and this Meshwright reads up to {FORMAT}. "

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from meshwright.plans.estimate import MEMORY_KINDS, Estimate
+from meshwright.plans.estimate import MEMORY_KINDS, Estimate, label
 from meshwright.plans.report import Holding, Report
 from meshwright.plans.settings import Settings
 
@@ -66,7 +66,7 @@ def common_names(plan: Settings) -> list[str]:
     applies = {
         "ZeRO-1": sharded == "optimizer",
         "FSDP (ZeRO-3)": sharded == "weights" and plan.regather,
-        "ZB-H1": plan.stages > 1 and plan.schedule == "zero-bubble",
+        "ZB-H1": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble",
     }
     return [name for name in applies if applies[name]]
 
@@ -89,7 +89,8 @@ def memory_table(estimate: Estimate) -> Table:
         for stage in estimate.memory
     ]
     runs = itertools.groupby(range(len(cells)), cells.__getitem__)
-    rows = [["stage", *kinds, "total"], *([_ranges(list(run)), *same] for same, run in runs)]
+    rows = [["stage", *map(label, kinds), "total"]]
+    rows += [[_ranges(list(run)), *same] for same, run in runs]
     return Table("Memory on each device", rows, len(kinds) + 1)
 
 
@@ -97,7 +98,7 @@ def time_table(estimate: Estimate) -> Table:
     """Where the step's time goes, from the largest cause."""
     causes = sorted(estimate.time.items(), key=lambda item: -item[1])
     total = sum(estimate.time.values())
-    rows = [[name, human_seconds(time), f"{time / total:.1%}"] for name, time in causes if time]
+    rows = [[label(key), human_seconds(t), f"{t / total:.1%}"] for key, t in causes if t]
     return Table("Time in each step", [["cause", "time", "share"], *rows], 2)
 
 
@@ -109,9 +110,8 @@ def variables_table(report: Report) -> Table:
         alike = re.sub(r"\d+", "*", item.path) if len(holdings) > _LISTED_SINGLY else item.path
         groups.setdefault((alike, item.shape, item.dtype, item.layout), []).append(item)
     rows = [["variable", "shape", "type", "layout", "stage", "on a device", "optimizer state"]]
-    for (alike, *_), members in groups.items():
-        first = members[0]
-        name = first.path if len(members) == 1 else f"{alike} (x{len(members)})"
+    for members in groups.values():
+        first, name = members[0], _pattern([item.path for item in members])
         where = _ranges(sorted({stage for item in members for stage in item.stages}))
         sizes = [human_bytes(first.nbytes), human_bytes(first.slot_bytes)]
         rows.append([name, str(first.shape), first.dtype, first.layout, where, *sizes])
@@ -197,7 +197,15 @@ def _differences(plan: Settings, other: Settings) -> str:
     mine, theirs = settings_of(plan), settings_of(other)
     named = {**theirs, **{name: "False" for name in mine if getattr(other, name) is False}}
     found = [f"{k}={v}" for k, v in named.items() if k != "cuts" and mine.get(k) != v]
+    found += [f"[{name}]" for name in common_names(other) if name not in common_names(plan)]
     return " ".join(found) or ("cuts" if plan.cuts != other.cuts else "layouts")
+
+
+def _pattern(paths: Sequence[str]) -> str:
+    """Paths that differ only in their numbers, with a star for each number that does."""
+    columns = zip(*(re.split(r"(\d+|\*)", path) for path in paths), strict=True)
+    shared = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+    return shared if len(paths) == 1 else f"{shared} (x{len(paths)})"
 
 
 def _ranges(numbers: Sequence[int]) -> str:

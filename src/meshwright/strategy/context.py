@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ class ReplicaContext:
     per_replica: bool
 
     @property
-    def replica_id_in_sync_group(self) -> Any:
+    def replica_id_in_sync_group(self) -> jax.Array | int:
         """The replica's index, as a traced integer. In a global program it is 0."""
         return jax.lax.axis_index(AXIS) if self.per_replica else 0
 
@@ -50,9 +50,11 @@ class ReplicaContext:
         """The replicas' values joined along `axis`, on each of them. Scalars are one row each."""
         self._check("all_gather")
 
-        def gather(array: Any) -> Any:
+        def gather(array: jax.Array) -> jax.Array:
             array = array if array.ndim else array[None]
-            return jax.lax.all_gather(array, AXIS, axis=check_axis(axis, array), tiled=True)
+            dim = check_axis(axis, array)
+            joined: jax.Array = jax.lax.all_gather(array, AXIS, axis=dim, tiled=True)
+            return joined
 
         return _each(gather, value)
 
@@ -82,6 +84,6 @@ def entered(context: ReplicaContext) -> Iterator[None]:
         _current.reset(token)
 
 
-def _each(fn: Any, value: Any) -> Any:
+def _each(fn: Callable[[jax.Array], jax.Array], value: Any) -> Any:
     # A variable stands for its value. Inside a larger tree, such as gradients, it stays one.
     return jax.tree.map(lambda leaf: fn(jnp.asarray(leaf)), as_value(value))

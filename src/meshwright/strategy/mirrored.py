@@ -127,7 +127,7 @@ class MirroredStrategy:
     def __repr__(self) -> str:
         return f"MirroredStrategy({self.num_replicas_in_sync} replicas)"
 
-    def _holds(self, array: Any) -> bool:
+    def _holds(self, array: object) -> bool:
         if isinstance(array, jax.core.Tracer):
             return True
         return isinstance(array, jax.Array) and array.sharding.device_set == {*self._mesh.devices}
@@ -162,7 +162,7 @@ class _Dataset:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def _distribute(self, array: Any) -> DistributedValue:
+    def _distribute(self, array: jax.Array | np.ndarray) -> DistributedValue:
         if np.ndim(array):
             return split_rows(array, self.mesh)
         whole = array if isinstance(array, jax.Array) else np.asarray(array)

@@ -1,12 +1,12 @@
 """`reduce` and `gather` over the replicas' parts, computed on the global array."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from meshwright.errors import Error, whole_number
 from meshwright.frontends.base import is_array
@@ -14,7 +14,7 @@ from meshwright.sharding.placement import replicated
 from meshwright.sharding.written import lay_out
 from meshwright.strategy.values import DistributedValue, holds_scalars, rows_of
 
-_OPERATIONS: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean}
+_OPERATIONS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "mean": jnp.mean}
 
 
 def operation(op: object) -> str:
@@ -26,7 +26,7 @@ def operation(op: object) -> str:
     return op.lower()
 
 
-def check_axis(axis: int, array: Any) -> int:
+def check_axis(axis: int, array: jax.Array | np.ndarray) -> int:
     """`axis` counted from the front, once it is known to be one of the array's."""
     if not -array.ndim <= whole_number("axis", axis, least=None) < array.ndim:
         fix = f"Use an axis below {array.ndim}." if array.ndim else "A scalar has none."
@@ -34,7 +34,7 @@ def check_axis(axis: int, array: Any) -> int:
     return int(axis) % int(array.ndim)
 
 
-def reduce(op: str, value: DistributedValue, axis: int | None, mesh: Mesh) -> Any:
+def reduce(op: str, value: DistributedValue, axis: int | None, mesh: Mesh) -> jax.Array:
     """Reduce over the replicas, and also along `axis` of their parts."""
     array = value.array
     axis = None if axis is None else check_axis(axis, array)
@@ -46,7 +46,7 @@ def reduce(op: str, value: DistributedValue, axis: int | None, mesh: Mesh) -> An
     return _reduced(array, op, (0, axis + 1) if axis else (0,), len(rows), mesh)
 
 
-def reduce_plain(op: str, value: Any, axis: int | None, replicas: int) -> Any:
+def reduce_plain(op: str, value: ArrayLike, axis: int | None, replicas: int) -> ArrayLike:
     """Reduce a value that is not on the mesh."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not is_array(array):
@@ -61,7 +61,7 @@ def reduce_plain(op: str, value: Any, axis: int | None, replicas: int) -> Any:
     return value
 
 
-def gather(value: DistributedValue, axis: int, mesh: Mesh) -> Any:
+def gather(value: DistributedValue, axis: int, mesh: Mesh) -> jax.Array:
     """Join the replicas' parts along `axis`."""
     array = value.array
     axis = check_axis(axis, array) if array.ndim or axis else 0
@@ -72,8 +72,9 @@ def gather(value: DistributedValue, axis: int, mesh: Mesh) -> Any:
     return jnp.concatenate(jnp.split(whole, len(rows)), axis)
 
 
-def _whole(array: Any, mesh: Mesh) -> Any:
-    return lay_out(array, replicated(mesh), "the value")
+def _whole(array: jax.Array, mesh: Mesh) -> jax.Array:
+    whole: jax.Array = lay_out(array, replicated(mesh), "the value")
+    return whole
 
 
 def _check_equal(rows: tuple[int, ...], verb: str) -> None:
@@ -84,8 +85,12 @@ def _check_equal(rows: tuple[int, ...], verb: str) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _reduced(array: Any, op: str, axes: tuple[int, ...], parts: int | None, mesh: Mesh) -> Any:
+def _reduce_parts(
+    array: jax.Array, op: str, axes: tuple[int, ...], parts: int | None, mesh: Mesh
+) -> jax.Array:
     if parts is not None:
         array = array.reshape(parts, len(array) // parts, *array.shape[1:])
     return _whole(_OPERATIONS[op](array, axes), mesh)
+
+
+_reduced: Callable[..., jax.Array] = jax.jit(_reduce_parts, static_argnums=(1, 2, 3, 4))

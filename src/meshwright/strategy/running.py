@@ -95,7 +95,7 @@ def run_per_replica(call: Call, mesh: Mesh) -> Any:
     structure = jax.tree.structure(state)
     outlines: list[tuple[Any, list[Any]]] = []
 
-    def body(inputs: dict[int, Any], before: list[Any]) -> Any:
+    def body(inputs: dict[int, jax.Array], before: list[jax.Array]) -> Any:
         parts = {i: x[0] if holds_scalars(values[i]) else x for i, x in inputs.items()}
         copies = nnx.merge(graphdef, jax.tree.unflatten(structure, before))
         leaves, tree = jax.tree.flatten(call(parts | copies, ReplicaContext(mesh.size, True)))
@@ -129,7 +129,7 @@ def run_per_replica(call: Call, mesh: Mesh) -> Any:
     return tree.unflatten(leaves)
 
 
-def _update(objects: Any, state: Any, changed: dict[int, tuple[Any, Any]]) -> None:
+def _update(objects: Any, state: Any, changed: dict[int, tuple[jax.Array, jax.Array]]) -> None:
     """Write back the state that changed, if the replicas agree on it."""
     flat, structure = jax.tree.flatten_with_path(state)
     diverged = [
@@ -158,7 +158,7 @@ def _spec(value: DistributedValue) -> P:
 
 
 @jax.jit
-def _of_first_replica(own: Any) -> tuple[Any, Any]:
+def _of_first_replica(own: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first replica's array on every replica, and how many replicas had another."""
     if is_key(own):
         data, differs = _of_first_replica(jax.random.key_data(own))

@@ -3,12 +3,13 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike, DTypeLike
 
 from meshwright.errors import Error
 from meshwright.frontends.base import is_array
@@ -36,22 +37,23 @@ class DistributedValue:
     arithmetic.
     """
 
-    def __init__(self, array: Any, *, _rows: Any = None, _scalars: bool = False) -> None:
+    def __init__(
+        self, array: jax.Array, *, _rows: tuple[int, ...] | None = None, _scalars: bool = False
+    ) -> None:
         if not isinstance(array, jax.Array):
             raise TypeError(
                 f"A DistributedValue holds one global JAX array, not {type(array).__name__}. "
                 "Join parts with strategy.distribute_values_from_function."
             )
-        self._array: Any = array
+        self._array = array
         # Each replica's row count. With `None`, the array's own layout says how it is divided.
-        self._rows: tuple[int, ...] | None = _rows
+        self._rows = _rows
         self._scalars = _scalars
 
     @property
     def array(self) -> jax.Array:
         """The global array. Scalars are one row each."""
-        array: jax.Array = self._array
-        return array
+        return self._array
 
     @property
     def values(self) -> tuple[jax.Array, ...]:
@@ -61,7 +63,7 @@ class DistributedValue:
             raise Error("A traced value has no parts to show. Read `values` outside jit.")
         if rows is None:
             return tuple(unpack(self._array))
-        mesh = self._array.sharding.mesh
+        mesh = cast(Mesh, cast(NamedSharding, self._array.sharding).mesh)
         parts = unpack(lay_out(self._array, layout_for(rows, mesh), "the value"))
         if len(set(rows)) > 1:
             ends = itertools.pairwise([0, *itertools.accumulate(rows)])
@@ -77,7 +79,7 @@ class DistributedValue:
         return self.array.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         """The type of its elements."""
         return self.array.dtype
 
@@ -105,7 +107,7 @@ class DistributedValue:
         rows = "" if self._rows is None else f", rows={self._rows}"
         return f"DistributedValue({self._array!r}{rows})"
 
-    def tree_flatten(self) -> tuple[tuple[Any], Any]:
+    def tree_flatten(self) -> tuple[tuple[jax.Array], tuple[tuple[int, ...] | None, bool]]:
         return (self._array,), (self._rows, self._scalars)
 
     @classmethod
@@ -150,16 +152,16 @@ def layout_for(rows: Sequence[int], mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(AXIS)) if len(set(rows)) == 1 else replicated(mesh)
 
 
-def split_rows(array: Any, mesh: Mesh) -> DistributedValue:
+def split_rows(array: jax.Array | np.ndarray, mesh: Mesh) -> DistributedValue:
     """Deal out an array's rows as evenly as can be. Earlier replicas get the spare ones."""
     each, spare = divmod(len(array), mesh.size)
     rows = tuple(each + (i < spare) for i in range(mesh.size))
     return DistributedValue(place(array, layout_for(rows, mesh)), _rows=rows)
 
 
-def join(parts: Sequence[Any], mesh: Mesh) -> DistributedValue:
+def join(parts: Sequence[ArrayLike], mesh: Mesh) -> DistributedValue:
     """One value from each replica's part."""
-    arrays: list[Any] = [
+    arrays: list[jax.Array | np.ndarray] = [
         part if isinstance(part, jax.Array) else np.asarray(part) for part in parts
     ]
     if not all(map(is_array, arrays)):
@@ -174,8 +176,9 @@ def join(parts: Sequence[Any], mesh: Mesh) -> DistributedValue:
     check_alike([jax.ShapeDtypeStruct((), _dtype(array)) for array in arrays], "replicas' values")
     scalars = not arrays[0].ndim
     if is_key(arrays[0]):
-        whole: Any = jax.numpy.concatenate(
-            [local_copy(a)[None] if scalars else local_copy(a) for a in arrays]
+        keys = map(local_copy, cast(list[jax.Array], arrays))
+        whole: jax.Array | np.ndarray = jax.numpy.concatenate(
+            [key[None] if scalars else key for key in keys]
         )
     else:
         whole = np.concatenate([np.atleast_1d(array) for array in arrays])
@@ -183,5 +186,5 @@ def join(parts: Sequence[Any], mesh: Mesh) -> DistributedValue:
     return DistributedValue(place(whole, layout_for(rows, mesh)), _rows=rows, _scalars=scalars)
 
 
-def _dtype(array: Any) -> Any:
+def _dtype(array: jax.Array | np.ndarray) -> DTypeLike:
     return array.dtype if is_key(array) else jax.dtypes.canonicalize_dtype(array.dtype)

@@ -1,11 +1,12 @@
 """Replacing a trainer's variables, which `Trainer.assign` does and nothing else may."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from meshwright.distributed.agreement import require_same
 from meshwright.errors import Error, nearest
@@ -53,11 +54,13 @@ class ReadOnly(Mapping[str, jax.Array]):
         return [(jax.tree_util.DictKey(path), self[path]) for path in paths], paths
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[str, ...], leaves: Any) -> dict[str, Any]:
+    def tree_unflatten(
+        cls, paths: tuple[str, ...], leaves: Iterable[jax.Array]
+    ) -> dict[str, jax.Array]:
         return dict(zip(paths, leaves, strict=True))
 
 
-def assign(job: Job, arrays: Mapping[str, Any]) -> None:
+def assign(job: Job, arrays: Mapping[str, ArrayLike]) -> None:
     """Check all the arrays, and only then replace any."""
     if not isinstance(arrays, Mapping):
         raise TypeError(
@@ -79,7 +82,9 @@ def assign(job: Job, arrays: Mapping[str, Any]) -> None:
     job.with_start(digests)
 
 
-def _checked(path: str, value: Any, shapes: Mapping[str, jax.ShapeDtypeStruct]) -> Any:
+def _checked(
+    path: str, value: ArrayLike, shapes: Mapping[str, jax.ShapeDtypeStruct]
+) -> jax.Array | np.ndarray:
     if path not in shapes:
         raise Error(
             f"The model has no variable '{path}'. The nearest are {nearest(str(path), shapes)}."
@@ -97,7 +102,7 @@ def _checked(path: str, value: Any, shapes: Mapping[str, jax.ShapeDtypeStruct]) 
     return array if array.dtype == like.dtype else array.astype(like.dtype)
 
 
-def _converts(array: Any, like: jax.ShapeDtypeStruct) -> bool:
+def _converts(array: jax.Array | np.ndarray, like: jax.ShapeDtypeStruct) -> bool:
     """Whether converting can do no more than round."""
     if is_key(array) or is_key(like):
         return bool(array.dtype == like.dtype)

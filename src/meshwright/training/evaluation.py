@@ -15,12 +15,12 @@ from meshwright.ir.interpreter import Interpreter
 from meshwright.parallel.data.pooling import Pooling, pooling
 from meshwright.sharding.batches import BatchShape
 from meshwright.sharding.placement import to_host
-from meshwright.training.feed import Incoming, is_global
+from meshwright.training.feed import BatchArray, Incoming, is_global
 from meshwright.training.job import Job
 from meshwright.training.lockstep import Lockstep
 from meshwright.training.result import Result
 
-Read = tuple[BatchShape, list[Any]]
+Read = tuple[BatchShape, list[BatchArray]]
 
 # Cached because the job knows a compiled program by its `BatchAnalysis`.
 _pooling = functools.lru_cache(maxsize=16)(pooling)
@@ -107,14 +107,14 @@ def _pooled(job: Job, batches: Iterable[Read]) -> Result:
     return Result(loss, aux_tree(aux), None, rows)
 
 
-def _share(value: Any, kind: str | int, times: int) -> np.ndarray:
+def _share(value: jax.Array, kind: str | int, times: int) -> np.ndarray:
     array = np.asarray(value)
     if kind == "sum":
         return np.asarray(array.astype(np.result_type(array.dtype, np.float64)) / times)
     return array if isinstance(kind, str) else np.split(array, times, kind)[0]
 
 
-def _pool(kind: str | int, shares: Sequence[np.ndarray]) -> Any:
+def _pool(kind: str | int, shares: Sequence[np.ndarray]) -> np.ndarray:
     if kind == "same":
         # Batches of other shapes run other programs, which may round a weight penalty differently.
         if not all(np.allclose(x, shares[0], 1e-5, 0, equal_nan=True) for x in shares[1:]):

@@ -19,6 +19,8 @@ from meshwright.training.position import Position, Reader
 
 _SAMPLE = 2**18
 
+BatchArray = jax.Array | np.ndarray | LazyRows
+
 
 @dataclasses.dataclass(frozen=True)
 class Incoming:
@@ -30,12 +32,14 @@ class Incoming:
     placed: Callable[[], Placed]
 
     @classmethod
-    def unplaced(cls, engine: Engine, shape: BatchShape, leaves: Sequence[Any]) -> "Incoming":
+    def unplaced(
+        cls, engine: Engine, shape: BatchShape, leaves: Sequence[BatchArray]
+    ) -> "Incoming":
         facts = _facts(shape, leaves) if jax.process_count() > 1 else {}
         return cls(shape, facts, lambda: engine.place(shape, leaves))
 
     @classmethod
-    def of(cls, engine: Engine, shape: BatchShape, leaves: Sequence[Any]) -> "Incoming":
+    def of(cls, engine: Engine, shape: BatchShape, leaves: Sequence[BatchArray]) -> "Incoming":
         """Start placing it, unless that would launch a program on every process."""
         batch = cls.unplaced(engine, shape, leaves)
         if any(map(is_global, leaves)):
@@ -98,12 +102,12 @@ class Feed:
         return batch, found[1]
 
 
-def is_global(array: Any) -> bool:
+def is_global(array: BatchArray) -> bool:
     """Whether an array spans processes."""
     return isinstance(array, jax.Array) and not array.is_fully_addressable
 
 
-def _facts(shape: BatchShape, leaves: Sequence[Any]) -> dict[str, str]:
+def _facts(shape: BatchShape, leaves: Sequence[BatchArray]) -> dict[str, str]:
     return {
         f"the batch's '{leaf.path}'" if leaf.path else "the batch": (
             f"{leaf.dtype}{list(leaf.shape)}{_contents(array)}"
@@ -112,7 +116,7 @@ def _facts(shape: BatchShape, leaves: Sequence[Any]) -> dict[str, str]:
     }
 
 
-def _contents(array: Any) -> str:
+def _contents(array: BatchArray) -> str:
     if is_global(array):
         return ""
     if isinstance(array, LazyRows):  # No process reads all of it.

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ from meshwright.task import Task
 
 # The loss scale for float16 starts as high as that type allows, and is halved until all is finite.
 _SCALES = tuple(2.0**power for power in range(15, -1, -1))
+# The loss, and the state after it.
+_Outcome = tuple[jax.Array, dict[str, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +42,12 @@ class Oracle:
     """The parameters whose "gradient" is their next value: the largest over micro-batches."""
 
     def __call__(
-        self, arrays: Arrays, shape: BatchShape, leaves: Sequence[Any], microbatches: int
-    ) -> tuple[float, dict[str, Any]]:
+        self,
+        arrays: Arrays,
+        shape: BatchShape,
+        leaves: Sequence[jax.Array | np.ndarray],
+        microbatches: int,
+    ) -> tuple[float, dict[str, jax.Array]]:
         """The first step's loss and gradients, as the row-weighted mean over micro-batches."""
         weights = {path: arrays[path] for path in self.trained}
         rest = {path: array for path, array in arrays.items() if path not in weights}
@@ -61,7 +68,7 @@ class Oracle:
                 gradients[path] = join(gradients[path], new)
         return loss, gradients
 
-    def _gradient(self, *args: Any) -> tuple[jax.Array, dict[str, Any], dict[str, jax.Array]]:
+    def _gradient(self, *args: Any) -> tuple[jax.Array, dict[str, jax.Array], dict[str, jax.Array]]:
         jaxpr = self._step.trace(1.0, *args).jaxpr
         halves = any(getattr(v.aval, "dtype", None) == np.float16 for v in _variables(jaxpr))
         for scale in _SCALES if halves else (1.0,):
@@ -80,13 +87,13 @@ class Oracle:
 
         return jax.jit(step)
 
-    def _loss(self, weights: Arrays, rest: Arrays, batch: Any, key: jax.Array) -> Any:
+    def _loss(self, weights: Arrays, rest: Arrays, batch: Any, key: jax.Array) -> _Outcome:
         dtype = self.task.compute_dtype
         if dtype is None:
             return self._call(weights, rest, batch, key)
 
-        def run(weights_type: np.dtype[Any], data_type: np.dtype[Any]) -> Any:
-            def cast(path: str, array: Any) -> Any:
+        def run(weights_type: np.dtype[Any], data_type: np.dtype[Any]) -> _Outcome:
+            def cast(path: str, array: jax.Array) -> jax.Array:
                 table = path not in weights and array.ndim < 2
                 if path not in self.parameters or table or not _is_float(array):
                     return array
@@ -109,8 +116,8 @@ class Oracle:
         rest: Arrays,
         batch: Any,
         key: jax.Array,
-        cast: Callable[[str, Any], Any] = lambda path, array: array,
-    ) -> tuple[jax.Array, dict[str, Any]]:
+        cast: Callable[[str, jax.Array], jax.Array] = lambda path, array: array,
+    ) -> _Outcome:
         arrays = {path: cast(path, array) for path, array in {**weights, **rest}.items()}
         parameters = inspect.signature(self.task.loss).parameters
         extras = {
@@ -123,15 +130,16 @@ class Oracle:
         return jnp.asarray(result[0] if isinstance(result, tuple | list) else result), state
 
 
-def _with_narrow_matmuls(fn: Callable[..., Any], dtype: np.dtype[Any], *args: Any) -> Any:
+def _with_narrow_matmuls(fn: Callable[..., _Outcome], dtype: np.dtype[Any], *args: Any) -> _Outcome:
     """`fn(*args)`, with its matmuls and convolutions in `dtype`, but for the precise ones."""
     with jax.default_matmul_precision(None) if dtype.itemsize < 4 else contextlib.nullcontext():
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     results = _evaluate(jaxpr, dtype, *jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    outcome: _Outcome = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return outcome
 
 
-def _evaluate(closed: Any, dtype: np.dtype[Any], *args: Any) -> list[Any]:
+def _evaluate(closed: Any, dtype: np.dtype[Any], *args: jax.Array) -> list[jax.Array]:
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", None) or ()
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -164,11 +172,11 @@ def _evaluate(closed: Any, dtype: np.dtype[Any], *args: Any) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def _is_matmul(eqn: Any) -> bool:
+def _is_matmul(eqn: core.JaxprEqn) -> bool:
     """Whether it is a convolution or a matmul, and asks for no precision."""
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
         return False
-    left, right = avals = [atom.aval for atom in eqn.invars]
+    left, right = avals = [typing.cast(jax.core.ShapedArray, atom.aval) for atom in eqn.invars]
     if not all(map(_is_float, avals)) or eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2:
         return False
     if eqn.primitive.name == "conv_general_dilated":
@@ -187,5 +195,5 @@ def _variables(closed: Any) -> Iterator[core.Var]:
                 yield from _variables(inner)
 
 
-def _is_float(array: Any) -> bool:
+def _is_float(array: jax.Array | jax.core.ShapedArray) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -15,7 +17,7 @@ class Result:
         rows: The number of rows that were counted.
     """
 
-    loss: Any
+    loss: jax.Array
     aux: Any
-    grad_norm: Any
+    grad_norm: jax.Array | None
     rows: int

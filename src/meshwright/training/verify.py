@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from meshwright.frontends.base import Arrays, is_inexact
 from meshwright.ir.extract import narrowed_inputs
@@ -212,15 +213,15 @@ def _nudged(arrays: Arrays, paths: Collection[str], dtype: np.dtype[Any]) -> Ite
             yield {**arrays, **moved}
 
 
-def _largest(array: Any) -> float:
+def _largest(array: ArrayLike) -> float:
     return float(np.abs(_wide(array)).max(initial=0, where=np.isfinite(_wide(array))))
 
 
-def _wide(array: Any) -> np.ndarray:
+def _wide(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, np.complex128 if jnp.iscomplexobj(array) else np.float64)
 
 
-def _difference(found: Any, expected: Any, floor: float) -> float:
+def _difference(found: ArrayLike, expected: ArrayLike, floor: float) -> float:
     """The relative difference. It is infinite where either is not finite, as nothing was shown."""
     with np.errstate(invalid="ignore"):
         gap = float(np.abs(_wide(found) - _wide(expected)).max(initial=0))
