@@ -3,23 +3,34 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from meshwright.errors import Error
 from meshwright.sharding.layouts import axes_of, check_fit, describe
 from meshwright.sharding.meshes import mesh
-from meshwright.sharding.placement import is_key, place, replicated, to_host
+from meshwright.sharding.placement import Array, Shaped, is_key, place, replicated, to_host
 from meshwright.sharding.written import Layout, as_layout, in_effect, lay_out, layout_of
 
 _ARRAYS = jax.Array | np.ndarray | np.generic
 
 
-def pack(parts: Sequence[Any], layout: Layout) -> jax.Array:
+class HoldsArray(Protocol):
+    """A variable of any framework."""
+
+    def __jax_array__(self) -> jax.Array: ...
+
+
+Operand = ArrayLike | HoldsArray | Sequence["Operand"]
+"""What the user may pass for an array."""
+
+
+def pack(parts: Sequence[Operand], layout: Layout) -> jax.Array:
     """Join one part for each device, in the order of `mesh.devices.flat`, into a global array.
 
     In a job of several processes, each may pass the parts of its own devices alone.
@@ -54,7 +65,7 @@ def pack(parts: Sequence[Any], layout: Layout) -> jax.Array:
     return jax.make_array_from_single_device_arrays(shape, layout, shards)
 
 
-def unpack(array: Any) -> list[jax.Array]:
+def unpack(array: Operand) -> list[jax.Array]:
     """The part that each of this process's devices holds, in the order that `pack` takes."""
     array = as_value(array)
     if not isinstance(array, jax.Array):
@@ -79,7 +90,7 @@ def relayout(tree: Any, layout: Any) -> Any:
                 return node
             path = jax.tree_util.keystr((*outer, *inner), simple=True, separator="/")
             placed = _on_a_mesh(target, array)
-            moved = lay_out(array, placed, path or "the array")
+            moved = lay_out(cast("Array", array), placed, path or "the array")
             return node._moved(moved, placed) if _records_layout(node) else moved
 
         return jax.tree.map_with_path(leaf, subtree, is_leaf=_records_layout)
@@ -110,14 +121,14 @@ def call_with_layout(
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     names = [name for name, value in given.items() if isinstance(value, jax.Array)]
 
-    def compute(arrays: list[Any]) -> Any:
+    def compute(arrays: list[jax.Array]) -> Any:
         values = given | dict(zip(names, arrays, strict=True))
         result = fn(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
         for leaf in jax.tree.leaves(result):
             check_fit(target.spec, np.shape(leaf), target.mesh.shape, "the result")
         return result
 
-    def reachable(array: Any) -> Any:
+    def reachable(array: jax.Array) -> jax.Array:
         if isinstance(array, jax.core.Tracer) or array.sharding.device_set == target.device_set:
             return array
         return lay_out(array, target.update(spec=P()), "an argument")
@@ -125,7 +136,7 @@ def call_with_layout(
     return jax.jit(compute, out_shardings=target)([reachable(given[name]) for name in names])
 
 
-def check_alike(arrays: Sequence[Any], what: str) -> None:
+def check_alike(arrays: Sequence[Shaped], what: str) -> None:
     """Raise unless the arrays have one shape and one dtype."""
     for attribute in ("shape", "dtype"):
         found = [str(getattr(array, attribute)) for array in arrays]
@@ -170,7 +181,7 @@ def _on_a_mesh(layout: object, array: Any = None) -> NamedSharding:
     return found
 
 
-def _numeric(part: Any) -> Any:
+def _numeric(part: ArrayLike) -> Array:
     if isinstance(part, jax.core.Tracer):
         raise Error("pack cannot join traced arrays. Call it outside jit.")
     array = part if isinstance(part, jax.Array) else np.asarray(part)
@@ -179,7 +190,9 @@ def _numeric(part: Any) -> Any:
     return array
 
 
-def _check_replicas(held: dict[Any, Any], layout: NamedSharding, shape: tuple[int, ...]) -> None:
+def _check_replicas(
+    held: dict[Any, np.ndarray], layout: NamedSharding, shape: tuple[int, ...]
+) -> None:
     devices = list(layout.mesh.devices.flat)
     if len(held) < len(devices):  # Other processes hold the rest, so compare checksums.
         each = NamedSharding(layout.mesh, P(layout.mesh.axis_names))

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshwright.errors import Error
 from meshwright.sharding.lazy import LazyRows
 from meshwright.sharding.patterns import select
-from meshwright.sharding.placement import is_key, place
+from meshwright.sharding.placement import Array, is_key, place
 from meshwright.spec import Spec
 
 
@@ -23,7 +23,7 @@ class Leaf:
 
     path: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     row_axis: int | None
     weak: bool = False
 
@@ -62,7 +62,7 @@ class BatchShape:
                 found.append(f"{name} {', not '.join(kinds)}")
         return "; it ".join(found)
 
-    def unflatten(self, arrays: Sequence[Any]) -> Any:
+    def unflatten(self, arrays: Sequence[object]) -> Any:
         return self.structure.unflatten(arrays)
 
 
@@ -87,7 +87,7 @@ def read_batch(
     return BatchShape(structure, leaves, _count_rows(leaves, row_axis)), arrays
 
 
-def place_leaf(leaf: Leaf, array: Any, mesh: Mesh, axis: str) -> jax.Array:
+def place_leaf(leaf: Leaf, array: Array | LazyRows, mesh: Mesh, axis: str) -> jax.Array:
     """Put one of a batch's arrays on a mesh. Every process passes the whole of it."""
     return place(np.asarray(array) if leaf.weak else array, leaf.layout(mesh, axis))
 

@@ -7,13 +7,13 @@ array's shards add up to that of the whole.
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from meshwright.sharding.placement import is_key, to_host
+from meshwright.sharding.placement import Array, is_key, to_host
 
 SAMPLE = 4096
 """About how many elements of a larger array are read."""
@@ -21,7 +21,7 @@ SAMPLE = 4096
 _MODULUS = 2**64
 
 
-def digest(array: Any) -> int:
+def digest(array: Array) -> int:
     """The digest of a whole array. If it spans processes, all of them must call this."""
     if isinstance(array, jax.Array):
         array = jax.random.key_data(array) if is_key(array) else array
@@ -33,7 +33,7 @@ def digest(array: Any) -> int:
 
 
 def block_digest(
-    block: np.ndarray, starts: Sequence[int], shape: Sequence[int], rounded: Any = None
+    block: np.ndarray, starts: Sequence[int], shape: Sequence[int], rounded: DTypeLike | None = None
 ) -> int:
     """The share of a block that begins at `starts`, with its values first `rounded` to a type."""
     inside = [

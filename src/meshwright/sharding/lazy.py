@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 
 class LazyRows:
@@ -22,7 +23,7 @@ class LazyRows:
         numbers: np.ndarray,
         read: Callable[[np.ndarray], np.ndarray],
         row_shape: tuple[int, ...],
-        dtype: Any,
+        dtype: npt.DTypeLike,
     ) -> None:
         self._numbers, self._read, self._row_shape = numbers, read, row_shape
         self._known: dict[int, np.ndarray] = {}
@@ -54,8 +55,8 @@ class LazyRows:
             (slice(None),) * leading + index[leading:]
         ]
 
-    def transpose(self, *axes: int) -> Any:
+    def transpose(self, *axes: int) -> "LazyRows | np.ndarray":
         return self if axes == tuple(range(self.ndim)) else np.asarray(self).transpose(*axes)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)

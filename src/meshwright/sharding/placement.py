@@ -1,7 +1,8 @@
 """Host-to-device and device-to-host transfers of sharded arrays, across processes too."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,23 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.sharding.lazy import LazyRows
 
-def is_key(array: Any) -> bool:
+Array = jax.Array | np.ndarray
+"""An array on devices or on the host."""
+
+
+class Shaped(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def is_key(array: Shaped) -> bool:
     """Whether an array, or its description, holds typed random keys."""
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
@@ -20,13 +36,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P())
 
 
-def place(array: Any, layout: Sharding) -> jax.Array:
+def place(array: Array | LazyRows, layout: Sharding) -> jax.Array:
     """Copy an array into a layout shard by shard. Every process passes the same array.
 
     The result shares no memory with `array`, so it may be donated, and of a memory map each
     process reads only its own shards.
     """
-    if is_key(array):
+    if isinstance(array, jax.Array) and is_key(array):
         data = place(jax.random.key_data(array), layout)
         keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
         return keys
@@ -51,8 +67,7 @@ def to_host(array: jax.Array) -> np.ndarray:
 def gathered(array: jax.Array) -> jax.Array:
     """An array whole on each device of its mesh."""
     assert isinstance(array.sharding, NamedSharding)
-    whole: jax.Array = _gather(array.sharding.mesh)(array)
-    return whole
+    return _gather(array.sharding.mesh)(array)
 
 
 def local_copy(array: jax.Array) -> jax.Array:
@@ -65,5 +80,5 @@ def local_copy(array: jax.Array) -> jax.Array:
 
 
 @functools.cache
-def _gather(mesh: Mesh) -> Any:
+def _gather(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=replicated(mesh))

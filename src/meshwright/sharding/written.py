@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.sharding.layouts import check_fit
-from meshwright.sharding.placement import place
+from meshwright.sharding.placement import Array, place
 
 Layout = NamedSharding | P
 
@@ -34,7 +34,7 @@ def spec_in(layout: Layout) -> P:
     return layout.spec if isinstance(layout, NamedSharding) else layout
 
 
-def layout_of(array: Any) -> NamedSharding | None:
+def layout_of(array: object) -> NamedSharding | None:
     """Where an array lies, if that is known and on a mesh."""
     layout = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
     return layout if isinstance(layout, NamedSharding) else None
@@ -65,16 +65,16 @@ def in_effect(layout: Layout | None) -> NamedSharding | None:
         return NamedSharding(ambient, layout)
 
 
-def lay_out(array: Any, layout: NamedSharding | None, path: str) -> Any:
+def lay_out(array: Array, layout: NamedSharding, path: str) -> jax.Array:
     """An array, traced or not, in a layout. One that is there already is not copied."""
-    if layout is None:
-        return array
     check_fit(layout.spec, array.shape, layout.mesh.shape, path)
     if isinstance(array, jax.core.Tracer) or _tracing():
         if layout.mesh.explicit_axes:
-            return jax.sharding.reshard(array, layout)
-        return jax.lax.with_sharding_constraint(array, layout)
-    return array if getattr(array, "sharding", None) == layout else place(array, layout)
+            return cast("jax.Array", jax.sharding.reshard(array, layout))
+        return cast("jax.Array", jax.lax.with_sharding_constraint(array, layout))
+    if isinstance(array, jax.Array) and array.sharding == layout:
+        return array
+    return place(array, layout)
 
 
 def _tracing() -> bool:

@@ -64,7 +64,7 @@ def trace_init(
     def build() -> Any:
         return init(key=jax.random.key(seed)) if takes(init, "key") else init()
 
-    def arrays() -> Sequence[Any]:
+    def arrays() -> Sequence[jax.Array]:
         found.append(take_apart(build, exercise, seed))
         return list(found[0].arrays.values())
 
@@ -175,7 +175,7 @@ def _run(graph: Graph, mesh: Mesh, layouts: list[NamedSharding]) -> list[jax.Arr
         for value in loaded.values()
     ]
 
-    def init(constants: list[Any]) -> list[Any]:
+    def init(constants: list[jax.Array]) -> list[jax.Array]:
         arrays = Interpreter(constants=dict(zip(loaded, constants, strict=True)))(graph, [])
         # A weakly typed variable would change its type in the first step, and compile twice.
         return [

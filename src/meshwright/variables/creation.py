@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from meshwright.errors import Error, whole_number
 from meshwright.frontends.base import path_of
 from meshwright.sharding.layouts import LayoutMap, check_fit, resolve
-from meshwright.sharding.placement import replicated
+from meshwright.sharding.placement import Array, replicated
 from meshwright.sharding.written import Layout, layout_of, spec_in
 from meshwright.variables.abstract_model import check_init, trace_init
 from meshwright.variables.slots import find_slots, slot_spec
@@ -93,7 +93,7 @@ def state_layouts(state: Any, params: Any, mesh: Mesh) -> list[NamedSharding]:
     ]
 
 
-def layout_on(mesh: Mesh, array: Any, path: str) -> NamedSharding:
+def layout_on(mesh: Mesh, array: Array, path: str) -> NamedSharding:
     """The layout of a variable that an optimizer on `mesh` is to update."""
     layout = layout_of(array) or replicated(mesh)
     if list(layout.mesh.devices.flat) != list(mesh.devices.flat):

@@ -48,7 +48,8 @@ def construct(
             raise lacking(layer, name, list(named))
         for path, variable in named[name]:
             write_layout(variable, layout)
-            variable.set_raw_value(lay_out(variable.get_raw_value(), in_effect(layout), path))
+            if placed := in_effect(layout):
+                variable.set_raw_value(lay_out(variable.get_raw_value(), placed, path))
 
 
 def _named_variables(layer: Any) -> dict[str, list[tuple[str, Any]]]:

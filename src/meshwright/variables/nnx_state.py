@@ -55,8 +55,6 @@ def _then(method: Any, settle: Any) -> Any:
 
 def _move(node: Any, layouts: Any) -> None:
     leaves, structure = jax.tree.flatten(nnx.state(node))
-    moved = [
-        lay_out(jax.numpy.asarray(leaf), in_effect(layout), "the state")
-        for leaf, layout in zip(leaves, layouts, strict=True)
-    ]
+    pairs = zip(map(jax.numpy.asarray, leaves), map(in_effect, layouts), strict=True)
+    moved = [lay_out(leaf, layout, "the state") if layout else leaf for leaf, layout in pairs]
     nnx.update(node, jax.tree.unflatten(structure, moved))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from meshwright.frontends.base import path_of
@@ -17,7 +18,7 @@ class Slot:
 
     path: str
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
     owner: str | None
     """The path of its variable. Counters and rates have none."""
 

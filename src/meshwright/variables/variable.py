@@ -1,20 +1,21 @@
 """NNX variables that keep their layout when they are assigned."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike, DTypeLike
 
 from meshwright.errors import Error
 from meshwright.frontends.base import is_array, is_inexact
 from meshwright.frontends.nnx import write_layout, written_layout
-from meshwright.sharding.arrays import as_value, check_alike, pack, unpack
+from meshwright.sharding.arrays import Operand, as_value, check_alike, pack, unpack
 from meshwright.sharding.meshes import mesh
-from meshwright.sharding.placement import replicated, to_host
+from meshwright.sharding.placement import Array, replicated, to_host
 from meshwright.sharding.written import Layout, as_layout, in_effect, lay_out, layout_of
 
 
@@ -40,7 +41,7 @@ class Variable(nnx.Variable[Any]):
 
     def __init__(
         self,
-        value: Any,
+        value: Operand,
         layout: Layout | None = None,
         *,
         name: str | None = None,
@@ -63,9 +64,9 @@ class Variable(nnx.Variable[Any]):
         return name
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The type of its elements."""
-        return self.get_value().dtype
+        return self.read_value().dtype
 
     @property
     def trainable(self) -> bool:
@@ -88,41 +89,42 @@ class Variable(nnx.Variable[Any]):
         """A copy on the host. If the variable is split over processes, all must call this."""
         return to_host(self.read_value()).copy()
 
-    def assign(self, value: Any) -> "Variable":
+    def assign(self, value: Operand) -> "Variable":
         """Replace the value with one of the same shape, and return the variable."""
         self.set_raw_value(self._checked(value, broadcast=False))
         return self
 
-    def assign_add(self, delta: Any) -> "Variable":
+    def assign_add(self, delta: Operand) -> "Variable":
         """Add to the value, and return the variable."""
         return self.assign(self.read_value() + self._checked(delta, broadcast=True))
 
-    def assign_sub(self, delta: Any) -> "Variable":
+    def assign_sub(self, delta: Operand) -> "Variable":
         """Subtract from the value, and return the variable."""
         return self.assign(self.read_value() - self._checked(delta, broadcast=True))
 
-    def set_value(self, value: Any, **index: Any) -> None:
+    def set_value(self, value: Operand, **index: Any) -> None:
         """NNX's own way to assign, behind `variable[...] = value`. It keeps the layout too."""
         layout = self._placement()
         super().set_value(value, **index)
-        self.set_raw_value(lay_out(self.get_raw_value(), layout, self._label()))
+        if layout:
+            self.set_raw_value(lay_out(self.get_raw_value(), layout, self._label()))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
         return bool(self.read_value())
 
-    def __lt__(self, other: Any) -> jax.Array:
+    def __lt__(self, other: ArrayLike) -> jax.Array:
         return jnp.less(self.read_value(), other)
 
-    def __le__(self, other: Any) -> jax.Array:
+    def __le__(self, other: ArrayLike) -> jax.Array:
         return jnp.less_equal(self.read_value(), other)
 
-    def __gt__(self, other: Any) -> jax.Array:
+    def __gt__(self, other: ArrayLike) -> jax.Array:
         return jnp.greater(self.read_value(), other)
 
-    def __ge__(self, other: Any) -> jax.Array:
+    def __ge__(self, other: ArrayLike) -> jax.Array:
         return jnp.greater_equal(self.read_value(), other)
 
     def __ne__(self, other: Any) -> Any:
@@ -132,8 +134,8 @@ class Variable(nnx.Variable[Any]):
         # NNX would pass this on to the array, and so return a bare array.
         return self.copy(jnp.copy(self.get_raw_value()))
 
-    def _moved(self, array: Any, layout: NamedSharding) -> Any:
-        moved = self.copy()
+    def _moved(self, array: jax.Array, layout: NamedSharding) -> "Variable":
+        moved = cast("Variable", self.copy())
         moved.set_raw_value(array)
         write_layout(moved, layout)
         return moved
@@ -144,7 +146,7 @@ class Variable(nnx.Variable[Any]):
     def _label(self) -> str:
         return self.name or "the variable"
 
-    def _checked(self, value: Any, broadcast: bool) -> Any:
+    def _checked(self, value: Operand, broadcast: bool) -> jax.Array:
         array = _as_array(value)
         tail = zip(array.shape[::-1], self.shape[::-1], strict=False)
         stretches = array.ndim <= len(self.shape) and all(n in (1, size) for n, size in tail)
@@ -171,7 +173,7 @@ class ReplicatedVariable(Variable):
     """
 
     def __init__(
-        self, replicas: Sequence[Any], name: str | None = None, *, trainable: bool | None = None
+        self, replicas: Sequence[Array], name: str | None = None, *, trainable: bool | None = None
     ) -> None:
         if (
             not isinstance(replicas, list | tuple)
@@ -192,13 +194,15 @@ class ReplicatedVariable(Variable):
         """The replica on each of this process's devices."""
         layout = self.layout
         assert isinstance(layout, NamedSharding)
-        value = lay_out(self.read_value(), in_effect(layout), self._label())
+        value = self.read_value()
+        if placed := in_effect(layout):
+            value = lay_out(value, placed, self._label())
         return [value] * layout.mesh.size if isinstance(value, jax.core.Tracer) else unpack(value)
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter(self.variables)
 
-    def _moved(self, array: Any, layout: NamedSharding) -> Any:
+    def _moved(self, array: jax.Array, layout: NamedSharding) -> "Variable":
         if not layout.is_fully_replicated:
             raise Error(
                 f"'{self._label()}' is a ReplicatedVariable, which cannot be split. "
@@ -225,7 +229,7 @@ def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or (is_array(leaf) and is_inexact(leaf))
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: Operand) -> Array:
     value = as_value(value)
     if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
         value = jnp.asarray(value)
@@ -235,7 +239,7 @@ def _as_array(value: Any) -> Any:
     return array
 
 
-def _joined(replicas: Sequence[Any], layout: NamedSharding) -> jax.Array:
+def _joined(replicas: Sequence[Array], layout: NamedSharding) -> jax.Array:
     try:
         with jax.ensure_compile_time_eval():
             return pack(replicas, layout)
@@ -243,7 +247,7 @@ def _joined(replicas: Sequence[Any], layout: NamedSharding) -> jax.Array:
         raise Error("The replicas' values differ. Pass equal arrays.") from error
 
 
-def _devices(replicas: Sequence[Any]) -> list[Any]:
+def _devices(replicas: Sequence[Array]) -> list[Any]:
     placed = [
         r for r in replicas if isinstance(r, jax.Array) and not isinstance(r, jax.core.Tracer)
     ]

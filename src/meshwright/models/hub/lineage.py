@@ -6,7 +6,6 @@ they round differently on other machines, and may have been trained before we fi
 """
 
 import dataclasses
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -15,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.models.hub import files, tensors
+from meshwright.sharding import digests
 
 _KEY = "meshwright"
-_STRETCHES, _STRETCH = 4, 256
 _SIGNS = 4096
 # Unrelated weights agree by this many standard deviations about once in 30,000 times.
 _DEVIATIONS = 4
@@ -46,13 +45,10 @@ class Mark:
 
 
 def digest(stored: Mapping[str, np.ndarray]) -> str:
-    """Of the names and shapes of a folder's tensors, and a few pages of each."""
-    found = hashlib.sha256()
-    for name, array in sorted(stored.items()):
-        found.update(f"{name} {array.dtype} {array.shape}".encode())
-        for start in np.linspace(0, max(array.size - _STRETCH, 0), _STRETCHES).astype(int):
-            found.update(array.reshape(-1)[start : start + _STRETCH].tobytes())
-    return found.hexdigest()
+    """Of the names, types and shapes of a folder's tensors, and a sample of each."""
+    return digests.summary(
+        {n: [str(x.dtype), x.shape, digests.digest(x)] for n, x in stored.items()}
+    )
 
 
 def smallest_matrices(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:

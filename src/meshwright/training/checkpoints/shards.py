@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from meshwright.frontends.base import is_inexact
 from meshwright.runtime.engine import Engine, Portion
 from meshwright.sharding.digests import added, block_digest
 from meshwright.sharding.layouts import Shape
-from meshwright.sharding.placement import is_key
+from meshwright.sharding.placement import Shaped, is_key
 from meshwright.task import TracedTask
 from meshwright.training.identity import Run
 
@@ -35,7 +34,7 @@ class Shards:
     blocks: Blocks
 
 
-def state_shapes(task: TracedTask) -> dict[Name, Any]:
+def state_shapes(task: TracedTask) -> dict[Name, Shaped]:
     """The shape and type of each whole array that a trainer keeps."""
     variables = {("variables", path): x for path, x in task.abstract_model.shapes.items()}
     return variables | {("slots", slot.path): slot for slot in task.slots}
@@ -119,14 +118,14 @@ def _plain(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if is_key(array) else array
 
 
-def _to_write(array: jax.Array, turn: int) -> list[Any]:
+def _to_write(array: jax.Array, turn: int) -> list[jax.Shard]:
     """One replica's shards. The replicas take turns, so that the hosts share the writing."""
     distinct = array.size // math.prod(array.sharding.shard_shape(array.shape))
     replica = turn % (array.sharding.num_devices // distinct)
     return [shard for shard in array.addressable_shards if shard.replica_id == replica]
 
 
-def _on_host(shard: Any) -> np.ndarray:
+def _on_host(shard: jax.Shard) -> np.ndarray:
     """On CPU the array would be a view of a buffer that the next step reuses."""
     return np.array(shard.data, copy=True if shard.device.platform == "cpu" else None)
 
