@@ -35,6 +35,15 @@ def test_the_dearest_part_is_as_cheap_as_brute_force_finds(seed):
     assert dearest(found) == min(map(dearest, options))
 
 
+@pytest.mark.parametrize("dear", [1, 3000])
+def test_a_long_chain_is_divided_at_its_dear_links(dear):
+    costs = np.ones(20_000)
+    costs[[9_000, 9_001]] = dear
+    sums = np.add.reduceat(costs, [0, *balance(costs, np.zeros(len(costs)), 8)])
+    # At best, four parts take the 12,000 up to the second dear link, and four the other 13,998.
+    assert sums.max() <= {1: 2500, 3000: 3500 * 1.02}[dear]
+
+
 def cuts(widths, pieces, rows=256):
     def init():
         shapes = itertools.pairwise(widths)

@@ -37,3 +37,15 @@ def test_an_exact_path_wins_and_other_matches_must_agree():
     assert dict(layouts) == rules
     with pytest.raises(mw.Error, match="'bb/w' and disagree"):
         layouts["bb/w"]
+
+
+def test_a_dot_in_a_plain_rule_matches_any_character():
+    layouts = mw.LayoutMap({"h.0.q": P("tensor"), "h/0.q": P("data"), "h.10.q": P("data")})
+    assert (layouts["h.0.q"], layouts["h_0_q"], layouts["h/10/q"]) == (
+        P("tensor"),
+        P("tensor"),
+        P("data"),
+    )
+    assert "h.1.q" not in layouts
+    with pytest.raises(mw.Error, match="Two layouts match 'h/0/q'"):
+        layouts["h/0/q"]

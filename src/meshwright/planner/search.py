@@ -1,10 +1,10 @@
 """`mw.plan`: the search over the settings that the user has not pinned."""
 
 import contextlib
-import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from meshwright.collector import collector_paused
 from meshwright.errors import Error
 from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
@@ -42,20 +42,8 @@ def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
         raise TypeError(f"cluster must be an mw.Cluster, not {type(cluster).__name__}.")
     cluster = cluster or Cluster.local()
     settings = read_pins(pins, cluster.devices, found.example.rows)
-    with _collector_paused():
+    with collector_paused():
         return _Search(found, cluster, settings).plan()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is millions of objects that all stay alive. Sweeping them would double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Search:

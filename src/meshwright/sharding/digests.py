@@ -4,6 +4,7 @@ A digest is a sum over elements. So it is the same for any layout in memory, and
 array's shards add up to that of the whole.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
@@ -38,7 +39,7 @@ def block_digest(
     """The share of a block that begins at `starts`, with its values first `rounded` to a type."""
     inside = [
         each[(each >= start) & (each < start + size)]
-        for each, start, size in zip(_positions(shape), starts, block.shape, strict=True)
+        for each, start, size in zip(_positions(tuple(shape)), starts, block.shape, strict=True)
     ]
     values = np.asarray(
         block[np.ix_(*(x - start for x, start in zip(inside, starts, strict=True)))]
@@ -58,7 +59,8 @@ def summary(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _positions(shape: Sequence[int]) -> list[np.ndarray]:
+@functools.lru_cache(maxsize=1024)
+def _positions(shape: tuple[int, ...]) -> list[np.ndarray]:
     """Along each dim, three runs of neighbours, which lie on few pages of a file in any order."""
     found, room = {}, float(SAMPLE)
     for done, dim in enumerate(np.argsort(shape, kind="stable")):

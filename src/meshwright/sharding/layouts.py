@@ -32,8 +32,15 @@ class LayoutMap(Mapping[str, P]):
             check_pattern(pattern, "layouts"): _as_spec(pattern, spec)
             for pattern, spec in (rules or {}).items()
         }
-        # A planner's map has thousands of plain paths, which can match only themselves.
-        self._patterns = [rule for rule in self._rules if not re.fullmatch(r"[\w/ -]*", rule)]
+        # A planner's map has thousands of plain paths, which are too many to try one by one. A
+        # dot is all that can match another character in them, so they are found by their dots.
+        self._patterns: list[str] = []
+        self._dots: dict[int, dict[tuple[int, ...], None]] = {}
+        for rule in self._rules:
+            if not re.fullmatch(r"[\w/ .-]*", rule):
+                self._patterns.append(rule)
+            elif dots := tuple(dot.start() for dot in re.finditer(r"\.", rule)):
+                self._dots.setdefault(len(rule), {})[dots] = None
 
     def __getitem__(self, path: str) -> P:
         rule = self._rule(path)
@@ -68,7 +75,12 @@ class LayoutMap(Mapping[str, P]):
     def _rule(self, path: str) -> str | None:
         if path in self._rules:
             return path
-        found = [rule for rule in self._patterns if matches(rule, path, "layouts")]
+        dotted = (
+            "".join("." if i in dots else letter for i, letter in enumerate(path))
+            for dots in self._dots.get(len(path), ())
+        )
+        likely = [*self._patterns, *(rule for rule in dotted if rule in self._rules)]
+        found = [rule for rule in likely if matches(rule, path, "layouts")]
         for other in found[1:]:
             first, second = self._rules[found[0]], self._rules[other]
             if trimmed(first) != trimmed(second):

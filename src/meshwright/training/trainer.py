@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from meshwright.collector import collector_paused
 from meshwright.distributed.agreement import exchange
 from meshwright.errors import whole_number
 from meshwright.planner import search
@@ -101,9 +102,10 @@ class Trainer:
         from meshwright.training.checkpoints import saving  # Orbax loads only on use.
 
         keep = None if keep is None else whole_number("keep", keep)
-        saving.start(self._job, folders.locate(folder), keep)
-        if wait or not saving.ENDS_AT_EXIT:
-            saving.finish()
+        with collector_paused():
+            saving.start(self._job, folders.locate(folder), keep)
+            if wait or not saving.ENDS_AT_EXIT:
+                saving.finish()
 
     def restore(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the newest whole checkpoint in `folder`, whichever plan saved it.

@@ -30,9 +30,9 @@ class Projection:
     op: Op
     weight: int
     """Which input is the weight."""
-    summed: Sequence[Sequence[ParameterDim]]
+    summed: Sequence[Collection[ParameterDim]]
     """For each dim that it sums over, the dims of parameters that run along it."""
-    made: Mapping[Hashable, Sequence[ParameterDim]]
+    made: Mapping[Hashable, Collection[ParameterDim]]
     """The same for each feature that it makes."""
     factors: Set[str]
     """The parameters that are multiplied by each other for the weight, as in `W + A @ B`."""

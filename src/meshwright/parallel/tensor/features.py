@@ -6,7 +6,7 @@ all such *features*. Nothing here depends on the number of devices, or on a laye
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from meshwright.ir.bodies import follow
 from meshwright.ir.graph import Graph, Op, Value
@@ -15,6 +15,9 @@ from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
 from meshwright.parallel.tensor.adapters import ParameterDim, Projection, find_adapters
 from meshwright.parallel.tensor.flow import Flow
+
+_Sources = dict[ParameterDim, None]
+"""The dims of parameters that run along one dim of a weight, each once and in order."""
 
 _RANKING = ("argmax", "argmin", "top_k", "sort")
 
@@ -82,11 +85,11 @@ class Features:
         self.flow = flow
         self._made: list[Feature] = []
         self._along: dict[Value, dict[int, Feature]] = {}
-        self._sources: dict[Value, dict[int, list[ParameterDim]]] = {
-            value: {dim: [(path, dim)] for dim in range(value.ndim)}
+        self._sources: dict[Value, dict[int, _Sources]] = {
+            value: {dim: {(path, dim): None} for dim in range(value.ndim)}
             for value, path in parameters.items()
         }
-        self._projections: list[tuple[Projection, dict[Feature, list[ParameterDim]]]] = []
+        self._projections: list[tuple[Projection, dict[Feature, _Sources]]] = []
         self._factors: dict[Value, set[str]] = {}
         self._visit(flow.graph)
         self.all = [feature for feature in self._made if feature.merged is None]
@@ -136,14 +139,23 @@ class Features:
             self._sources[target] = {dim: found for dim, found in moved.items() if dim >= 0}
             self._factors[target] = self._factors.get(source, set())
 
-    def _parameters(self, op: Op, rule: Dims) -> dict[int, list[ParameterDim]]:
+    def _parameters(self, op: Op, rule: Dims) -> dict[int, _Sources]:
         """The dims of parameters that run along each label."""
-        found: dict[int, list[ParameterDim]] = {}
+        found: dict[int, _Sources] = {}
         for value, labels in zip(op.inputs, rule.inputs, strict=True):
             for dim, sources in self._sources.get(value, {}).items():
-                if (label := labels[dim]) is not None:
-                    found[label] = list(dict.fromkeys([*found.get(label, ()), *sources]))
+                if (label := labels[dim]) is None:
+                    continue
+                if label in found:
+                    found[label].update(sources)
+                else:  # A running sum of weights is too long to copy each time.
+                    found[label] = sources if self._is_temporary(value) else dict(sources)
         return found
+
+    def _is_temporary(self, value: Value) -> bool:
+        op = self.flow.producers.get(value)
+        alone = op is not None and not op.bodies and len(op.outputs) == 1
+        return alone and len(self.flow.readers[value]) == 1 and value not in self.flow.returned
 
     def _weight(self, op: Op, rule: Dims) -> None:
         if found := self._parameters(op, rule):
@@ -187,16 +199,16 @@ class Features:
         op: Op,
         rule: Dims,
         weight: int,
-        parameters: Mapping[int, list[ParameterDim]],
+        parameters: Mapping[int, _Sources],
         made: Mapping[int, Feature],
     ) -> None:
         labels = (x for x in rule.inputs[weight] if x is not None and x not in rule.outputs[0])
-        summed = [parameters.get(label, []) for label in labels]
+        summed = [parameters.get(label, {}) for label in labels]
         projection = Projection(op, weight, summed, {}, self._factors.get(op.inputs[weight], set()))
         self._projections.append((projection, {made[x]: parameters[x] for x in made}))
 
     def _make(
-        self, op: Op, rule: Dims, weight: int, parameters: Mapping[int, list[ParameterDim]]
+        self, op: Op, rule: Dims, weight: int, parameters: Mapping[int, _Sources]
     ) -> dict[int, Feature]:
         (out,), (labels,) = op.outputs, rule.outputs
         own = [x for x in rule.inputs[weight] if x is not None and x in parameters]
@@ -223,7 +235,9 @@ class Features:
             value = readers[0].outputs[0]
         return self.flow.takes_apart(value, dim)
 
-    def _new(self, width: int, makers: list[ParameterDim], others: list[ParameterDim]) -> Feature:
+    def _new(
+        self, width: int, makers: Iterable[ParameterDim], others: Iterable[ParameterDim]
+    ) -> Feature:
         self._made.append(Feature(len(self._made), width, list(makers), list(others)))
         return self._made[-1]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from meshwright.collector import collector_paused
 from meshwright.distributed.agreement import from_first, together
 from meshwright.errors import Error
 from meshwright.planner.review import with_microbatches
@@ -40,7 +41,8 @@ def restore(
     faults = []
     for checkpoint in candidates(folder):
         try:
-            record, blocks = _read(job, checkpoint, check)
+            with collector_paused():
+                record, blocks = _read(job, checkpoint, check)
         except DamagedError as error:
             faults.append(f"The checkpoint '{checkpoint}' is damaged: {error}.")
             continue

@@ -5,11 +5,10 @@ pipeline's do not. So we give it a handler for blocks. What it writes is an ordi
 whole arrays. Nothing here waits for another process, except `barrier`.
 """
 
-import asyncio
 import dataclasses
-from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
@@ -17,8 +16,12 @@ import tensorstore as ts
 
 from meshwright.training.checkpoints.shards import Blocks, Box, Name, Shards
 
+T = TypeVar("T")
+
 # A reader loads whole chunks, so this bounds what it reads beyond the edge of its own block.
 _CHUNK_BYTES = 8 * 2**20
+# The arrays that are open together. With all of them, each would take longer the more there are.
+_AT_ONCE = 256
 _BARRIER_MILLISECONDS = 2 * 3600 * 1000
 
 
@@ -59,28 +62,43 @@ class _BlockHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
     async def serialize(self, values: Sequence[Shards], infos: Any, args: Any = None) -> list[Any]:
         # One transaction packs all the blocks into a few large files.
         transaction = ts.Transaction(atomic=True)
-        await _all(map(_write, values, infos, [transaction] * len(values)))
+        for batch in _in_batches(values, infos):
+            opened = [(array, _create(array, info, transaction)) for array, info in batch]
+            parts = (
+                (stored.result()[_index(box)], block)
+                for array, stored in opened
+                for box, block in array.blocks.items()
+            )
+            writes = [to.write(x, can_reference_source_data_indefinitely=True) for to, x in parts]
+            for each in writes:
+                each.result()
         await transaction.commit_async()
         return []
 
     async def deserialize(self, infos: Any, args: Any = None) -> list[Shards]:
-        return await _all(map(_read, infos, args))
+        found = []
+        for batch in _in_batches(args, infos):
+            opened = [future.result() for future in [_open(info) for _, info in batch]]
+            reads = [
+                {box: stored[_index(box)].read() for box in wish.boxes}
+                for stored, (wish, _) in zip(opened, batch, strict=True)
+            ]
+            for stored, futures in zip(opened, reads, strict=True):
+                blocks = {box: future.result() for box, future in futures.items()}
+                found.append(Shards(stored.shape, stored.dtype.numpy_dtype, stored.shape, blocks))
+        return found
 
     def memory_size(self, values: Sequence[Shards]) -> list[tuple[int, int]]:
         sizes = (sum(block.nbytes for block in value.blocks.values()) for value in values)
         return [(size, size) for size in sizes]
 
 
-async def _all(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Fail only once all have ended, or the rest would report to an event loop that is closed."""
-    results = await asyncio.gather(*tasks, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results
+def _in_batches(arrays: Sequence[T], infos: Sequence[Any]) -> Iterator[list[tuple[T, Any]]]:
+    pairs = list(zip(arrays, infos, strict=True))
+    return (pairs[start : start + _AT_ONCE] for start in range(0, len(pairs), _AT_ONCE))
 
 
-async def _write(array: Shards, info: Any, transaction: ts.Transaction) -> None:
+def _create(array: Shards, info: Any, transaction: ts.Transaction) -> "ts.Future[ts.TensorStore]":
     spec = ocp.type_handlers.get_json_tspec_write(
         info,
         use_ocdbt=True,
@@ -90,18 +108,14 @@ async def _write(array: Shards, info: Any, transaction: ts.Transaction) -> None:
         process_index=jax.process_index(),
         arg=ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
     )
-    stored = await ts.open(
+    return ts.open(
         ts.Spec(spec), create=True, open=True, context=info.ts_context, transaction=transaction
     )
-    for box, block in array.blocks.items():
-        await stored[_index(box)].write(block, can_reference_source_data_indefinitely=True)
 
 
-async def _read(info: Any, wish: _Wish) -> Shards:
+def _open(info: Any) -> "ts.Future[ts.TensorStore]":
     spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
-    stored = await ts.open(ts.Spec(spec), open=True, context=info.ts_context)
-    blocks = {box: await stored[_index(box)].read() for box in wish.boxes}
-    return Shards(stored.shape, stored.dtype.numpy_dtype, stored.shape, blocks)
+    return ts.open(ts.Spec(spec), open=True, context=info.ts_context)
 
 
 def _handler() -> Any:
