@@ -6,9 +6,11 @@ of 1,000.
 
 import argparse
 import gc
+import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ import optax
 import meshwright as mw
 
 LIMIT = 12
+REPEATS = 3
 WIDTH = 4
 
 
@@ -45,35 +48,35 @@ def timed(fn):
     return time.process_time() - start
 
 
-def seconds(count):
-    """The CPU time of each kind of work."""
-    cluster = mw.Cluster("h100", 8)
-    found = {
-        "plan": timed(lambda: mw.plan(chain(count), cluster)),
-        "plan with tensor=2, stages=4": timed(
-            lambda: mw.plan(chain(count), cluster, tensor=2, stages=4)
-        ),
-    }
-    task = chain(count)
+def jobs(count, folder):
+    """Each kind of work, as a function. Every plan is of a new task, so it includes tracing."""
+    task, cluster = chain(count), mw.Cluster("h100", 8)
     trainer = mw.Trainer(task, mw.plan(task, mw.Cluster.local(1)))
-    with tempfile.TemporaryDirectory() as folder:
-        found["save"] = timed(lambda: trainer.save(folder))
-        found["restore"] = timed(lambda: trainer.restore(folder))
-    return found
+    trainer.save(folder)
+    return {
+        "plan": lambda: mw.plan(chain(count), cluster),
+        "plan with tensor=2, stages=4": lambda: mw.plan(chain(count), cluster, tensor=2, stages=4),
+        "save": lambda: trainer.save(tempfile.mkdtemp(dir=folder.parent)),
+        "restore": lambda: trainer.restore(folder),
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variables", type=int, default=1000, help="the smaller count")
-    count = parser.parse_args().variables
-    seconds(10)  # Imports and first calls would flatter the ratios.
-    few, many = seconds(count), seconds(10 * count)
-    for name in few:
-        print(
-            f"{name}: {few[name]:.2f} s and {many[name]:.2f} s, {many[name] / few[name]:.1f} times"
-        )
-    if slow := [name for name in few if many[name] > LIMIT * few[name]]:
-        sys.exit(f"Over {LIMIT} times: {', '.join(slow)}")
+    count, slow = parser.parse_args().variables, []
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = (jobs(n, Path(folder) / str(n)) for n in (count, 10 * count))
+        for name in small:
+            small[name]()  # Imports and first calls would flatter the ratio.
+            # A machine's speed drifts, so short runs come before and after the long one.
+            before = [timed(small[name]) for _ in range(REPEATS)]
+            many = timed(large[name])
+            few = statistics.mean([*before, *(timed(small[name]) for _ in range(REPEATS))])
+            print(f"{name}: {few:.2f} s and {many:.2f} s, {many / few:.1f} times", flush=True)
+            slow += [name] * (many > LIMIT * few)
+    if slow:
+        sys.exit(f"Over {LIMIT} times: {'; '.join(slow)}")
 
 
 if __name__ == "__main__":
