@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from meshwright.distributed.processes import initialize
     from meshwright.errors import Error
     from meshwright.hardware.cluster import Cluster
+    from meshwright.ir.rowwise import rowwise
     from meshwright.planner.search import plan
     from meshwright.plans.plan import Plan
     from meshwright.sharding.layouts import LayoutMap
@@ -44,6 +45,7 @@ __all__ = [
     "models",
     "nn",
     "plan",
+    "rowwise",
     "schedules",
     "sharding",
     "strategy",
@@ -65,6 +67,7 @@ _MODULES = {
     "initialize": "distributed.processes",
     "mesh": "sharding.meshes",
     "plan": "planner.search",
+    "rowwise": "ir.rowwise",
     "verify": "training.verify",
 }
 

@@ -68,14 +68,7 @@ def trace_loss(
         if value is not before[path]
     }
     outputs = [*graph.outputs[:results], *changed.values()]
-    debugging = [op for op in graph.ops if op.effect == "debug"]
     graph = extract(graph, graph.inputs, outputs, effects=True)
-    for op in (op for op in debugging if op not in graph.ops):
-        warnings.warn(
-            f"The debugging call at {op.line} is left out, because the loss does not need the "
-            "value that it shows. Return that value in aux.",
-            stacklevel=1,
-        )
     return LossGraph(
         graph,
         paths,

@@ -7,9 +7,12 @@ import optax
 import pytest
 from jax.experimental.ode import odeint
 from oracle import assert_matches, close, plan_for
-from toys import linear_task, points, predict
+from toys import linear, linear_task, points, predict
 
 import meshwright as mw
+from meshwright.parallel.data.split import split
+from meshwright.planner.review import example_analysis
+from meshwright.task import traced
 
 
 def errors(p, b):
@@ -93,6 +96,12 @@ EXACT = {
     "learned weighting": lambda p, b: jnp.exp(-p["b"][0]) * errors(p, b).mean() + p["b"][0],
     "arange index": lambda p, b: picked(p, b, jnp.arange),
     "numpy arange index": lambda p, b: picked(p, b, np.arange),
+    "arange with a step": lambda p, b: picked(p, b, lambda rows: jnp.arange(0, rows, 1)),
+    "tiles": lambda p, b: (
+        (jnp.tile(p["b"], (len(b["x"]), 1)) * predict(p, b)).mean()
+        + (jnp.tile(p["b"], len(b["x"])) * b["y"].reshape(-1)).mean()
+        + (jnp.tile(errors(p, b), 2) * twice(p, b)).mean()
+    ),
     "one-hot by scatter": lambda p, b: (
         predict(p, b) * jnp.zeros_like(b["y"]).at[jnp.arange(len(b["x"])), b["label"]].set(1)
     ).mean(),
@@ -141,6 +150,10 @@ INTERACTING = {
     "gather": lambda p, b: (errors(p, b)[b["label"] % 2] * b["y"][:, 0]).mean(),
     "first row": lambda p, b: errors(p, b)[0],
     "position": lambda p, b: (errors(p, b) * jnp.arange(len(b["x"]))).mean(),
+    "tile across the rows": lambda p, b: (
+        jnp.tile(p["b"], len(b["x"])) * b["y"].T.reshape(-1)
+    ).mean(),
+    "arange from one": lambda p, b: picked(p, b, lambda rows: jnp.arange(1, rows + 1, 1)),
     "numpy position": lambda p, b: (errors(p, b) * np.linspace(0, 1, len(b["x"]))).mean(),
     "root mean square": lambda p, b: jnp.sqrt(errors(p, b).mean()),
     "ratio": lambda p, b: errors(p, b).sum() / jnp.abs(predict(p, b)).sum(),
@@ -208,6 +221,39 @@ def test_counts_and_rows_in_aux_survive_rows_that_interact():
         expected[i::2] -= expected[i::2].mean(0)
     close(aux["rows"], expected)
     assert aux["positive"] == (expected > 0).sum()
+
+
+@pytest.mark.parametrize("pins", [{"data": 2}, {"stages": 2, "cuts": ["w"]}])
+def test_a_frozen_teachers_own_term_runs_by_microbatch(pins):
+    def loss(p, b):
+        logits = b["x"] @ p["teacher"]
+        wanted, guess = jax.nn.log_softmax(logits), jax.nn.log_softmax(b["x"] @ p["a"] @ p["w"])
+        entropy = -(jnp.exp(wanted) * wanted).sum(-1).mean()
+        return -(jnp.exp(wanted) * guess).sum(-1).mean() - entropy, entropy
+
+    def init():
+        return {"a": jnp.eye(4), "w": linear()["w"], "teacher": jnp.cos(5 * linear()["w"])}
+
+    batch = points(16)
+    task = mw.Task(init, loss, optax.sgd(0.1), batch, frozen="teacher")
+    (value, entropy), gradients = jax.value_and_grad(loss, has_aux=True)(init(), batch)
+    trainer = mw.Trainer(task, plan_for(task, microbatches=8, **pins))
+    result = trainer.step(batch)
+    close([result.loss, result.aux], [value, entropy])
+    close(trainer.variables["w"], init()["w"] - 0.1 * gradients["w"])
+    assert not split(example_analysis(traced(task)), 2).head.ops
+
+
+def test_a_frozen_teachers_count_that_divides_the_loss_is_known_beforehand():
+    def loss(p, b):
+        sure = jnp.tanh(b["x"] @ jax.lax.stop_gradient(p["teacher"])).max(-1) > 0.5
+        return errors(p, b).mean(where=sure)
+
+    def init():
+        return {**linear(), "teacher": jnp.cos(5 * linear()["w"])}
+
+    task = mw.Task(init, loss, optax.sgd(0.1), points(8), frozen="teacher")
+    assert_matches(task, [points(8)], microbatches=4)
 
 
 def test_sums_are_accumulated_in_float32():

@@ -20,7 +20,6 @@ from toys import (
     masked_mean,
     points,
     predict,
-    squared_error,
     tokens,
 )
 
@@ -244,17 +243,3 @@ def test_a_profile_names_its_own_trace_even_when_no_speed_is_measured(tmp_path, 
 
     trainer.fit([points(8)], progress=False, profile=tmp_path)
     assert capsys.readouterr().err.endswith("Train for more steps.\n")
-
-
-def test_a_debugging_call_runs_or_is_warned_of():
-    def loss(params, batch):
-        value = squared_error(params, batch)
-        jax.debug.callback(seen.append, value)
-        jax.debug.print("{}", batch["x"].max())
-        return value
-
-    seen = []
-    with pytest.warns(UserWarning, match="debugging call at .*test_trainer.py"):
-        result = mw.Trainer(linear_task(loss), mw.Plan()).step(points(8))
-    jax.effects_barrier()
-    assert seen == [result.loss]

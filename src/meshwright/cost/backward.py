@@ -9,7 +9,6 @@ import jax.ad_checkpoint
 
 from meshwright.cost.derivatives import Derivative, Needs, derivative, is_compound
 from meshwright.cost.rules import Counter
-from meshwright.frontends.base import is_inexact
 from meshwright.ir import bodies
 from meshwright.ir.bodies import arguments, carried, carries, differentiated
 from meshwright.ir.graph import Graph, Op, Scope, Value
@@ -62,7 +61,7 @@ class Backward:
 
 def reverse(graph: Graph, wrt: Iterable[Value], outputs: Iterable[Value] | None = None) -> Backward:
     """The pass that takes gradients from `outputs`, by default all, to the inputs in `wrt`."""
-    varied = bodies.reached(graph, wrt, _smooth_outputs, differentiated)
+    varied = bodies.varied(graph, wrt)
     reached = varied.intersection(graph.outputs if outputs is None else outputs)
     steps: dict[Op, Step] = {}
     for op in reversed(graph.ops):
@@ -83,11 +82,6 @@ def reverse(graph: Graph, wrt: Iterable[Value], outputs: Iterable[Value] | None 
     recomputed: list[Op] = []
     needs = _outlasting(list(forward), reads, 0, recomputed)
     return Backward(graph, steps, frozenset(reached), forward, needs, tuple(recomputed))
-
-
-def _smooth_outputs(op: Op) -> Iterable[Value]:
-    """The outputs that change smoothly with the inputs, where no bodies show which."""
-    return () if record_of(op).flat or differentiated(op) else filter(is_inexact, op.outputs)
 
 
 def _step(op: Op, varied: Collection[Value], reached: Collection[Value]) -> Step:

@@ -5,6 +5,7 @@ It knows an operation only by the `Nesting` in its record.
 
 from collections.abc import Callable, Iterable, Iterator
 
+from meshwright.frontends.base import is_inexact
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.record import Nesting
 from meshwright.ir.ops.table import record_of
@@ -114,3 +115,12 @@ def reached(
 
     visit(graph)
     return found
+
+
+def varied(graph: Graph, wrt: Iterable[Value]) -> set[Value]:
+    """The values that change smoothly with those in `wrt`, in bodies too."""
+
+    def smooth(op: Op) -> Iterable[Value]:
+        return () if record_of(op).flat or differentiated(op) else filter(is_inexact, op.outputs)
+
+    return reached(graph, wrt, smooth, differentiated)

@@ -10,32 +10,31 @@ from meshwright.ir.graph import Graph, Op, Value
 
 
 def extract(
-    graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value], *, effects: bool = False
+    graph: Graph,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    *,
+    effects: bool | Collection[Op] = False,
 ) -> Graph:
     """The graph that computes `outputs` from `inputs`, which may be any values of `graph`.
 
-    With `effects`, operations with side effects stay. A debugging print stays only where what it
-    prints is computed anyway.
+    With `effects`, prints and other operations with side effects stay, with all that they read:
+    all of them, or those listed.
     """
     given = set(inputs)
     needed = set(outputs) - given
-    kept: dict[int, Op] = {}
-    for index in reversed(range(len(graph.ops))):
-        op = graph.ops[index]
-        if needed.isdisjoint(op.outputs) and not (effects and op.effect == "other"):
+    kept: list[Op] = []
+    for op in reversed(graph.ops):
+        forced = op.effect and (effects if isinstance(effects, bool) else op in effects)
+        if needed.isdisjoint(op.outputs) and not forced:
             continue
         if op.name in _NARROW and not op.effect:
             op = _NARROW[op.name](op, needed)
         if not given.isdisjoint(op.outputs):
             op = op.replace(outputs=tuple(Value.like(v) if v in given else v for v in op.outputs))
         needed.update(value for value in op.inputs if value not in given)
-        kept[index] = op
-    if effects:
-        known = given.union(*(op.outputs for op in kept.values()))
-        for index, op in enumerate(graph.ops):
-            if op.effect and not op.outputs and all(v in known or v.constant for v in op.inputs):
-                kept[index] = op
-    return Graph(tuple(inputs), tuple(kept[index] for index in sorted(kept)), tuple(outputs))
+        kept.append(op)
+    return Graph(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
 
 
 def prune(graph: Graph, *, effects: bool = False) -> Graph:

@@ -1,6 +1,7 @@
 """Tracing a function or its VJP to a graph, with every nested `jit` and `checkpoint` inlined."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,10 +10,13 @@ from jax.extend import core
 from meshwright.frontends.base import is_inexact
 from meshwright.ir import compat
 from meshwright.ir.graph import Graph, Op, Scope, Value, rename, substitute
+from meshwright.ir.libraries import equinox_name
+from meshwright.ir.rowwise import vouching_call
 
 Flat = Callable[..., Sequence[Any]]
 Values = tuple[Value, ...]
 Scopes = tuple[Scope, ...]
+Env = dict[Any, Value]
 
 _CALLS = {"jit", "pjit", "call", "closed_call", "core_call", "eval_jaxpr", "composite"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
@@ -21,14 +25,15 @@ CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 def trace(fn: Flat, inputs: Sequence[Any], *, differentiable: bool = False) -> Graph:
     """Trace a function from arrays to a list of arrays. `inputs` need only shapes and types.
 
-    Custom derivatives are kept only in a `differentiable` graph.
+    A `differentiable` graph is a model's. It keeps custom derivatives, and drops sharding
+    constraints, since a plan decides the layouts.
     """
     return flatten(_jaxpr(fn, inputs), differentiable=differentiable)
 
 
 def flatten(jaxpr: Any, *, differentiable: bool = False) -> Graph:
     """The graph of a jaxpr."""
-    return _Flattener(differentiable).graph(jaxpr)
+    return _Flattener(differentiable, constraints=not differentiable).graph(jaxpr)
 
 
 def differentiate(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> tuple[Graph, Graph]:
@@ -80,8 +85,8 @@ def _vjp_jaxprs(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> tuple[An
 
 
 class _Flattener:
-    def __init__(self, differentiable: bool) -> None:
-        self._differentiable = differentiable
+    def __init__(self, differentiable: bool, *, constraints: bool) -> None:
+        self._differentiable, self._constraints = differentiable, constraints
         self._calls: list[Any] = []
         # JAX shares the jaxpr of a function that is called many times, so trace its rule once.
         self._derivatives: dict[tuple[int, tuple[int, ...]], tuple[Any, Any] | None] = {}
@@ -96,19 +101,41 @@ class _Flattener:
         jaxpr, consts = compat.open_jaxpr(closed)
         env = {v: Value.like(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
         env.update(zip(jaxpr.invars, inputs, strict=True))
+        for call, eqns in itertools.groupby(jaxpr.eqns, vouching_call):
+            if call is None:
+                self._equations(eqns, env, scopes, ops)
+            else:
+                ops.append(self._rowwise(list(eqns), jaxpr, env, scopes))
+        return _read(env, jaxpr.outvars)
 
-        def read(atom: Any) -> Value:
-            return Value.like(atom.aval, atom.val) if isinstance(atom, core.Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
+    def _equations(self, eqns: Iterable[Any], env: Env, scopes: Scopes, ops: list[Op]) -> None:
+        for eqn in eqns:
             self._calls.append(eqn.source_info)
-            results = self._equation(eqn, tuple(map(read, eqn.invars)), scopes, ops)
+            results = self._equation(eqn, _read(env, eqn.invars), scopes, ops)
             self._calls.pop()
             env.update(zip(eqn.outvars, results, strict=True))
-        return tuple(map(read, jaxpr.outvars))
+
+    def _rowwise(self, eqns: Sequence[Any], jaxpr: Any, env: Env, scopes: Scopes) -> Op:
+        """One operation for the equations of a call. Its order of inputs holds for any rows."""
+        own = set(map(id, eqns))
+        read = {id(var) for eqn in eqns for var in eqn.invars}
+        later = {id(var) for eqn in jaxpr.eqns if id(eqn) not in own for var in eqn.invars}
+        later.update(map(id, jaxpr.outvars))
+        taken = [var for var, value in env.items() if id(var) in read and not value.constant]
+        made = [var for eqn in eqns for var in eqn.outvars if id(var) in later]
+        inner, ops = env | {var: Value.like(env[var]) for var in taken}, list[Op]()
+        self._equations(eqns, inner, (), ops)
+        env.update({var: Value.like(var.aval) for var in made})
+        body = Graph(_read(inner, taken), tuple(ops), _read(inner, made))
+        origin = (eqns[0].source_info, _effect(eqns), (*self._calls, eqns[0].source_info))
+        return Op(
+            "rowwise", _read(env, taken), _read(env, made), {}, None, (body,), scopes, *origin
+        )
 
     def _equation(self, eqn: Any, inputs: Values, scopes: Scopes, ops: list[Op]) -> Values:
         name, params = eqn.primitive.name, eqn.params
+        if name == "sharding_constraint" and not self._constraints:
+            return inputs
         if name in ("remat2", "checkpoint") and not params["differentiated"]:
             scope = Scope(params["policy"], bool(params["prevent_cse"]))
             return self._inline(params["jaxpr"], inputs, (*scopes, scope), ops)
@@ -116,10 +143,12 @@ class _Flattener:
             inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             return self._inline(inner, inputs, scopes, ops)
         outputs = tuple(Value.like(var.aval) for var in eqn.outvars)
-        origin = (eqn.source_info, _effect(eqn), tuple(self._calls))
+        origin = (eqn.source_info, _effect([eqn]), tuple(self._calls))
         op = Op(name, inputs, outputs, params, eqn.primitive, (), scopes, *origin)
         if name in CUSTOM_CALLS:
             op = self._custom(op, eqn)
+        elif name.startswith(("unvmap_", "pure_callback")):
+            op = op.replace(name=equinox_name(name, eqn.source_info))
         elif name in _NESTED:
             op = _NESTED[name](op, self.graph)
         ops.append(op)
@@ -136,21 +165,38 @@ class _Flattener:
         explicit = list(enumerate(op.inputs))[op.params.get("num_consts", 0) :]
         wrt = tuple(i for i, x in explicit if is_inexact(x) and not x.constant)
         if (key := (id(eqn), wrt)) not in self._derivatives:
-            try:
-                rule = _vjp_jaxprs(lambda *x: bind(op.primitive, op.params, x), op.inputs, wrt)
-            except Exception:
-                # The rule may never be needed. If it is, JAX raises the same error again then.
-                rule = None
-            self._derivatives[key] = rule
-        if (rule := self._derivatives[key]) is None:
-            return op
-        bodies = tuple(map(flatten, (op.params["call_jaxpr"], *rule)))
-        params = {"wrt": wrt, "vjp": op.name == "custom_vjp_call"}
-        return op.replace(name="custom", params=params, primitive=None, bodies=bodies)
+            self._derivatives[key] = custom_rule(op, wrt)
+        return with_rule(op, wrt, self._derivatives[key])
 
 
-def _effect(eqn: Any) -> Any:
-    kinds = {type(effect).__name__ for effect in eqn.effects} - {"NamedAxisEffect"}
+def custom_rule(op: Op, wrt: Sequence[int]) -> tuple[Any, Any] | None:
+    """The jaxprs of a custom call's two passes, if they can be traced for the inputs at `wrt`."""
+    try:
+        return _vjp_jaxprs(lambda *x: bind(op.primitive, op.params, x), op.inputs, wrt)
+    except Exception:
+        # The rule may never be needed. If it is, JAX raises the same error again then.
+        return None
+
+
+def with_rule(op: Op, wrt: Sequence[int], rule: tuple[Any, Any] | None) -> Op:
+    """A custom call as an operation whose bodies are its function and the passes of its rule."""
+    if rule is None:
+        return op
+    bodies = tuple(
+        map(_Flattener(False, constraints=False).graph, (op.params["call_jaxpr"], *rule))
+    )
+    params = {"wrt": tuple(wrt), "vjp": op.name == "custom_vjp_call"}
+    return op.replace(name="custom", params=params, primitive=None, bodies=bodies)
+
+
+def _read(env: Env, atoms: Sequence[Any]) -> Values:
+    return tuple(
+        Value.like(x.aval, x.val) if isinstance(x, core.Literal) else env[x] for x in atoms
+    )
+
+
+def _effect(eqns: Sequence[Any]) -> Any:
+    kinds = {type(effect).__name__ for eqn in eqns for effect in eqn.effects} - {"NamedAxisEffect"}
     return None if not kinds else "debug" if all("Debug" in kind for kind in kinds) else "other"
 
 

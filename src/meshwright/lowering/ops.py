@@ -5,18 +5,20 @@ Each gives the same result as the operation that was traced.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.frontends.base import is_inexact
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
-from meshwright.ir.ops.table import FUSED_ATTENTION, dims_of
+from meshwright.ir.ops.table import FUSED_ATTENTION, is_unknown
 from meshwright.ir.trace import bind
 from meshwright.lowering.fused_attention import attend
 from meshwright.parallel.data.partial_sums import lengthened, wide
@@ -27,6 +29,7 @@ from meshwright.parallel.tensor.collectives import COLLECTIVES, TensorAxis
 
 # The operations that meet weights, where XLA might otherwise follow a weight's layout.
 _MEETS_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
+_NEED_MESH = ("shard_map", "custom_partitioning", "sharding_constraint", "reshard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Lowering:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
         if op.name in FUSED_ATTENTION:
             return attend(op, args, self.mesh, self.manual)
+        if self.manual and self.mesh.shape[TENSOR] > 1 and (op.effect or is_unknown(op)):
+            return _on_whole_arrays(op, self.mesh, args)
         if self.window is None:
             return self._apply(op, args)
         if self.window.draws(op):
@@ -108,10 +113,52 @@ def split_rows(array: Any, dim: int | None, mesh: Mesh) -> Any:
 
 def can_be_manual(graph: Graph) -> bool:
     """Whether a graph holds nothing that must see the whole mesh, such as its own `shard_map`."""
-    return all(
-        not op.effect and (op.bodies or dims_of(op)) and op.name != "sharding_constraint"
-        for op in graph.walk()
+
+    def needs_mesh(name: str, params: Mapping[str, Any]) -> bool:
+        inner = (eqn for jaxpr in jaxprs_in_params(params) for eqn in jaxpr.eqns)
+        return name in _NEED_MESH or any(needs_mesh(e.primitive.name, e.params) for e in inner)
+
+    unknown = (op for op in graph.walk() if op.effect or is_unknown(op))
+    return not any(op.effect == "other" or needs_mesh(op.name, op.params) for op in unknown)
+
+
+def _on_whole_arrays(op: Op, mesh: Mesh, args: Sequence[jax.Array]) -> list[jax.Array]:
+    """Run an opaque operation in a replica with every axis manual, as callbacks and kernels need.
+
+    Each device of the tensor axis runs all of it, and only the first one prints.
+    """
+
+    def run(numbers: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        own = [
+            x.astype(v.dtype) if is_inexact(v) else x
+            for x, v in zip(arrays, op.inputs, strict=True)
+        ]
+        own = [v.data if v.constant else x for x, v in zip(own, op.inputs, strict=True)]
+        if op.outputs:
+            return list(apply(op, own))
+        return list(lax.cond(numbers[0] == 0, lambda: apply(op, own), list))
+
+    each: Callable[..., list[jax.Array]] = jax.shard_map(
+        run,
+        in_specs=(P(TENSOR), *[P()] * len(args)),
+        out_specs=P(),
+        axis_names=frozenset([TENSOR]),
+        check_vma=False,
     )
+    # What is whole gets its gradient by a sum, and XLA's CPU backend aborts on one in bfloat16.
+    args = [
+        jnp.asarray(x, wide(v.dtype)) if is_inexact(v) else x
+        for x, v in zip(args, op.inputs, strict=True)
+    ]
+    numbers = jnp.arange(mesh.shape[TENSOR])
+    replica = mesh.abstract_mesh.update_axis_types({DATA: AxisType.Manual})
+    with jax.sharding.use_abstract_mesh(replica):
+        if op.outputs:
+            return each(numbers, *args)
+        # Differentiating a scan drops a `shard_map` that only prints, but not a loop around one.
+        shown = lax.stop_gradient(args)
+        lax.while_loop(lambda again: again, lambda _: bool(each(numbers, *shown)), True)
+        return []
 
 
 def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array) -> jax.Array:

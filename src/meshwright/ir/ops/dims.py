@@ -226,3 +226,13 @@ def top_k(op: Op) -> Dims:
 
 def transpose(op: Op) -> Dims:
     return Dims(unmixed(op).inputs, (tuple(op.params["permutation"]),))
+
+
+def vmapped(op: Op) -> Dims:
+    """Equinox's `vmap` of a primitive, of which only the mapped dim is known."""
+
+    def labels(value: Value, mapped: int | None) -> Labels:
+        return tuple(0 if dim == mapped else None for dim in range(value.ndim))
+
+    inputs = map(labels, op.inputs, op.params["__batch_axes"])
+    return Dims(tuple(inputs), tuple(labels(value, 0) for value in op.outputs))

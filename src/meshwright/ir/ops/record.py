@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from meshwright.ir.graph import Op, Value
+from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims
 from meshwright.ir.ops.flops import Counting, Work
 from meshwright.ir.ops.linearity import Form
@@ -52,6 +52,11 @@ class Record:
     """The inputs in which it is linear, while the others are held fixed."""
     resize: Callable[[Op, Op], Mapping[str, Any]] | None = None
     """The parameters that repeat a shape, given the operation and its copy on other shapes."""
+    reference: Callable[[Op], Graph | None] | None = None
+    """For an operation whose parameters hold a program: a graph with the same flow of data.
+
+    Such an operation is resized by tracing the loss again. See `ir/rows/retracing.py`.
+    """
     saves: Callable[[Op, Sequence[int]], Iterable[Value]] | None = None
     """What its gradients for these inputs read. By default, that is found by tracing its VJP."""
     nesting: Nesting = Nesting.CALL

@@ -42,3 +42,13 @@ def parts(old: Op, new: Op) -> Params:
 def steps(old: Op, new: Op) -> Params:
     stacked = new.outputs[old.params["carry"] :]
     return {"length": int(stacked[0].shape[0])} if stacked else {}
+
+
+def repeats(old: Op, new: Op) -> Params:
+    triples = zip(old.params["reps"], new.inputs[0].shape, new.outputs[0].shape, strict=True)
+    return {"reps": tuple(after // before if before else n for n, before, after in triples)}
+
+
+def result_types(old: Op, new: Op) -> Params:
+    pairs = zip(old.params["result_avals"], new.outputs, strict=True)
+    return {"result_avals": tuple(aval.update(shape=value.shape) for aval, value in pairs)}

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.ops import dims, flops, linearity, resizing, sharding
+from meshwright.ir.ops import dims, flops, linearity, references, resizing, sharding
 from meshwright.ir.ops.linearity import Form, at, every
 from meshwright.ir.ops.record import Kind, Nesting, Record
 from meshwright.ir.ops.resizing import output_shape
@@ -26,6 +26,11 @@ def dims_of(op: Op) -> dims.Dims | None:
     """The labels of an operation's dims, or `None` if its record has no rule for them."""
     rule = record_of(op).dims
     return None if rule is None else rule(op)
+
+
+def is_unknown(op: Op) -> bool:
+    """Whether its record does not say which parts of its inputs each part of a result reads."""
+    return bool(op.outputs) and not op.bodies and record_of(op).dims is None
 
 
 def resized(op: Op, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
@@ -91,7 +96,7 @@ _add("reshape", _ALIAS, dims=dims.reshape, resize=output_shape("new_sizes"), cut
 _add("broadcast_in_dim", _VIEW, dims=dims.broadcast, resize=output_shape("shape"))
 _add("transpose", _VIEW, dims=dims.transpose)
 _add("rev", _VIEW, dims=dims.along("dimensions"))
-_add("tile", _VIEW, dims=dims.sliced, rederive=None)
+_add("tile", _VIEW, dims=dims.sliced, resize=resizing.repeats, rederive=None)
 _add("device_put", kind=Kind.VIEW, dims=dims.pairwise, flops=flops.free, fuses=True)
 _add("layout_constraint pvary reshard", kind=Kind.VIEW, flops=flops.free, fuses=True)
 _add("slice", _PART, dims=dims.sliced, resize=resizing.in_proportion, cuts=sharding.sliced)
@@ -142,7 +147,7 @@ _add(
 _add("ragged_dot_general", kind=Kind.MATMUL, flops=flops.ragged_dot, retypable=True)
 _add(FUSED_ATTENTION[0], dims=dims.fused_attention, flops=partial(flops.fused_attention, 2))
 _add(FUSED_ATTENTION[1], dims=dims.fused_attention, flops=partial(flops.fused_attention, 4))
-_add("cholesky eigh lu qr svd", dims=dims.matrices)
+_add("cholesky eig eigh hessenberg householder_product lu qr schur svd", dims=dims.matrices)
 _add("triangular_solve", dims=dims.matrices, flops=flops.triangular_solve)
 
 # Random numbers.
@@ -155,9 +160,19 @@ _add("random_split", dims=dims.unmixed, flops=flops.written, resize=resizing.for
 # Operations with bodies, as `ir/trace.py` writes them. "recompute" is the part of a backward pass
 # that belongs to a `Scope`.
 _add("cond recompute")
+_add("rowwise", reference=lambda op: op.bodies[0])
 _add("scan", nesting=Nesting.SCAN, resize=resizing.steps)
 _add("while", nesting=Nesting.WHILE)
 _add("custom", nesting=Nesting.CUSTOM)
+_add("custom_jvp_call custom_vjp_call", flops=flops.wrapper, reference=references.custom_call)
+_add("batched_while", flops=flops.batched_while, reference=references.batched_while)
+
+# Equinox's own. See `ir/libraries.py`.
+_add("nonbatchable nondifferentiable_backward", _ALIAS, rederive=None)
+_add("select_if_vmap", _STEP, linear=linearity.cases)
+_add("vprim", dims=dims.vmapped, resize=lambda _, new: {"__axis_size": new.outputs[0].shape[0]})
+_add("steer", flops=flops.read(0))
+_add("raise_error", flops=flops.free, resize=resizing.result_types)
 
 # Of these, only the cost is known.
 _add(
@@ -167,8 +182,7 @@ _add(
     flops=flops.free,
 )
 _add("approx_top_k pmax pmin psum psum_invariant reduce_scatter", flops=flops.read(0))
-_add("custom_jvp_call custom_partitioning custom_vjp_call custom_vmap_call", flops=flops.wrapper)
-_add("batched_while", flops=flops.batched_while)
+_add("custom_partitioning custom_vmap_call", flops=flops.wrapper)
 _add("custom_linear_solve", flops=flops.linear_solve)
 _add("platform_dependent", flops=flops.platforms)
 _add("shard_map", flops=flops.shard_map)

@@ -9,8 +9,10 @@ from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.ops.linearity import Form
-from meshwright.ir.rows.facts import Rows, pair
-from meshwright.ir.rows.rules import FLOWS_BACK
+from meshwright.ir.ops.table import is_unknown
+from meshwright.ir.rows.facts import Rows, Twins, pair
+from meshwright.ir.rows.retracing import Retracing
+from meshwright.ir.rows.rules import FLOWS_BACK, UNKNOWN, because
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +22,8 @@ class BatchAnalysis:
     whole: LossGraph
     retrace: Callable[[int], LossGraph]
     """Traces the same loss for another number of rows."""
+    origin: "BatchAnalysis | None" = None
+    """The analysis of the loss from which this one was extracted, if it was."""
 
     @functools.cached_property
     def other(self) -> LossGraph | None:
@@ -35,20 +39,29 @@ class BatchAnalysis:
     @functools.cached_property
     def rows(self) -> Rows | None:
         """The facts about each value, if the two traces are the same program."""
-        twins: dict[Value, Value] = {}
+        twins: Twins = {}
         if self.whole.batch.rows == 1 or self.other is None:
             return None
+        origin = self.origin or self
+        retracing = Retracing(origin.whole, origin.retrace)
         same = pair(self.whole.graph, self.other.graph, twins)
-        return Rows(self.whole, self.other, twins) if same else None
+        return Rows(self.whole, self.other, twins, retracing) if same else None
 
     @functools.cached_property
     def reason(self) -> str | None:
         """Why rows interact, or `None` if accumulating their sums gives the whole batch's loss."""
         whole, rows = self.whole, self.rows
         if rows is None:
-            return "the loss is another program for another number of rows"
-        if any(op.effect == "other" for op in whole.graph.ops):
-            return "the loss has a side effect"
+            inside = {
+                x for op in whole.graph.walk() if op.name == "rowwise" for x in op.bodies[0].walk()
+            }
+            opaque = next(
+                (op for op in whole.graph.walk() if is_unknown(op) and op not in inside), None
+            )
+            other = "the loss is another program for another number of rows"
+            return f"{other}, and {because(UNKNOWN, opaque)}" if opaque else other
+        if effects := [op for op in whole.graph.walk() if op.effect == "other"]:
+            return because("the loss has a side effect", effects[-1])
         fact = rows.fact(whole.loss)
         if fact.mixed or fact.form in (Form.MAX, Form.MIN):
             return fact.mixed or "the loss is the largest or smallest over the rows"

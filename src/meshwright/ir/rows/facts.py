@@ -5,7 +5,9 @@ with them; this module carries that through loops, branches and custom derivativ
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +16,25 @@ from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.ops.linearity import Form, join
-from meshwright.ir.ops.table import resized
+from meshwright.ir.ops.record import Kind
+from meshwright.ir.ops.table import record_of, resized
 from meshwright.ir.rows import rules
+from meshwright.ir.rows.retracing import Retracing
 from meshwright.ir.rows.rules import Fact, because
 from meshwright.sharding.placement import is_key
+
+Twins = dict[Any, Any]
+"""The values and operations of one trace, and their counterparts in another."""
 
 
 class Rows:
     """The facts about every value of `loss`. `twins` pairs them with those of `other`."""
 
-    def __init__(self, loss: LossGraph, other: LossGraph, twins: dict[Value, Value]) -> None:
+    def __init__(
+        self, loss: LossGraph, other: LossGraph, twins: Twins, retracing: Retracing
+    ) -> None:
         self.count, self._other, self.twins = loss.batch.rows, other.batch.rows, twins
-        self._twin_ops = dict(zip(loss.graph.walk(), other.graph.walk(), strict=True))
+        self._retracing = retracing
         self.facts: dict[Value, Fact] = {}
         self.partial_sums: dict[Value, Form] = {}
         """The reductions over rows that micro-batches can accumulate."""
@@ -74,14 +83,15 @@ class Rows:
                 copies[value] = self._resized_value(value, rows)
             return copies[value]
 
+        def rewrite(op: Op) -> Op:
+            new = resized(op, [*map(copy, op.inputs)], [*map(copy, op.outputs)])
+            if not record_of(op).reference:
+                return new.replace(bodies=tuple(map(walk, op.bodies))) if op.bodies else new
+            return self._retracing.resized(new, rows) if self.touches(op) else new
+
         def walk(graph: Graph) -> Graph:
-            ops = (
-                resized(op, [*map(copy, op.inputs)], [*map(copy, op.outputs)]).replace(
-                    bodies=tuple(map(walk, op.bodies))
-                )
-                for op in graph.ops
-            )
-            return Graph((*map(copy, graph.inputs),), (*ops,), (*map(copy, graph.outputs),))
+            inputs, ops = (*map(copy, graph.inputs),), (*map(rewrite, graph.ops),)
+            return Graph(inputs, ops, (*map(copy, graph.outputs),))
 
         return walk(graph)
 
@@ -131,7 +141,9 @@ class Rows:
     def _visit(self, op: Op) -> None:
         facts = [self.fact(value) for value in op.inputs]
         out_dims = [self.dim(value) for value in op.outputs]
-        if op.bodies:
+        if record_of(op).reference:
+            results = self._opaque(op, facts, out_dims)
+        elif op.bodies:
             results = self._nested(op, facts)
         else:
             results = rules.after(op, facts, out_dims, self.count)
@@ -148,7 +160,7 @@ class Rows:
             [each.params["start_indices"][dim]]
             if op.name == "slice"
             else [value.shape[dim] for value in each.outputs]
-            for each in (op, self._twin_ops[op])
+            for each in (op, self.twins[op])
         )
         return all(a * self._other == b * self.count for a, b in zip(here, there, strict=True))
 
@@ -182,8 +194,31 @@ class Rows:
         check = {"scan": self._scan, "custom": self._custom}.get(op.name)
         return check(op, facts, results) if check else results
 
+    def _opaque(self, op: Op, facts: list[Fact], out_dims: list[int | None]) -> list[Fact]:
+        """An operation that is traced again for fewer rows, and is not rewritten for them."""
+        results = rules.after(op, facts, out_dims, self.count)
+        reference = record_of(op).reference
+        if not reference or not self.touches(op) or not (graph := reference(op)):
+            return results
+        twins: Twins = {}
+        if paired := pair(graph, reference(self.twins[op]) or graph, twins):
+            self.twins.update(twins)
+        if paired and op.name != "rowwise":
+            results = self._call(graph, facts)
+        reason = None
+        if not all(fact.form.fixed for fact in results):
+            reason = "an opaque operation reduces the rows"
+        elif any(is_inexact(v) and not v.shape and self.sized(v) for v in graph.constants()):
+            reason = "a number in an opaque operation depends on how many rows there are"
+        for draw in graph.walk():
+            if record_of(draw).kind is Kind.DRAW or draw.name == "random_split":
+                shares_key = self.touches(draw) and self.dim(draw.inputs[0]) is None
+                if shares_key or not paired:
+                    reason = "an opaque operation draws for all its rows from one key"
+        return [_mix(fact, reason and because(reason, op)) for fact in results]
+
     def _scan(self, op: Op, facts: list[Fact], results: list[Fact]) -> list[Fact]:
-        if op.params["length"] == self._twin_ops[op].params["length"]:
+        if op.params["length"] == self.twins[op].params["length"]:
             return results
         inners = {fact.inner for fact in facts} - {None}
         if (
@@ -212,7 +247,10 @@ class Rows:
         reason = None
         if not all(fact.form.fixed for fact in facts):
             reason = because(rules.NOT_LINEAR, op)
-        elif any(g.mixed for g in gradients) or join(sums) not in (Form.ZERO, Form.LINEAR):
+        elif mixed := next((g.mixed for g in gradients if g.mixed), None):
+            # JAX records no line of the user's in a backward rule, so give that of its call.
+            reason = f"in a custom derivative, {mixed.rsplit(' at ', 1)[0]} at {op.line})"
+        elif join(sums) not in (Form.ZERO, Form.LINEAR):
             reason = because("a custom derivative is not a sum over rows", op)
         return [_mix(fact, reason) for fact in results]
 
@@ -223,7 +261,7 @@ class Rows:
         return Fact(form=Form.LINEAR if arbitrary and fact.form.fixed else Form.FIXED, learned=True)
 
 
-def pair(first: Graph, second: Graph, twins: dict[Value, Value]) -> bool:
+def pair(first: Graph, second: Graph, twins: Twins) -> bool:
     """Match the values of two traces in `twins`. False if they are not the same program."""
 
     def match(left: Sequence[Value], right: Sequence[Value]) -> bool:
@@ -236,11 +274,11 @@ def pair(first: Graph, second: Graph, twins: dict[Value, Value]) -> bool:
         len(first.ops) == len(second.ops)
         and match(first.inputs, second.inputs)
         and all(
-            a.name == b.name
+            a.name == twins.setdefault(a, b).name
             and match(a.inputs, b.inputs)
             and match(a.outputs, b.outputs)
             and len(a.bodies) == len(b.bodies)
-            and all(pair(x, y, twins) for x, y in zip(a.bodies, b.bodies, strict=True))
+            and (a.name == "rowwise" or all(map(pair, a.bodies, b.bodies, itertools.repeat(twins))))
             for a, b in zip(first.ops, second.ops, strict=True)
         )
         and match(first.outputs, second.outputs)

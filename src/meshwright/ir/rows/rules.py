@@ -17,6 +17,7 @@ NOT_LINEAR = "the loss is not linear in its sums over rows"
 FLOWS_BACK = "a sum over rows flows back into the rows, as in batch normalisation"
 TWO_DIMS = "a value has rows on two axes, as in a contrastive loss"
 MOVED = "rows are moved, picked or combined with other rows"
+UNKNOWN = "an operation is unknown: if it treats each row by itself, wrap its call in mw.rowwise"
 POSITION = "a row's position in the batch is used as a number"
 
 
@@ -63,13 +64,18 @@ def after(op: Op, facts: Sequence[Fact], out_dims: Sequence[int | None], rows: i
         return list(facts)
     if op.name == "select_n" and (facts[0].never or facts[0].form is Form.ZERO):
         return [facts[1]]
+    if op.name == "raise_error":  # It never returns.
+        return [Fact(dim, form=Form.ZERO) for dim in out_dims]
     base = Fact(
         learned=any(fact.learned for fact in facts),
         counted=any(fact.counted for fact in facts),
         mixed=next((fact.mixed for fact in facts if fact.mixed), None),
     )
+    if op.name == "steer" and (facts[0].form.fixed or facts[0].form is Form.MAX):
+        return [base]
     if all(dim is None for dim in (*out_dims, *(fact.dim for fact in facts))):
-        form = form_after(op, [fact.form for fact in facts])
+        forms = [fact.form for fact in facts]
+        form = _any_or_all(op, forms) or form_after(op, forms)
         mixed = base.mixed or (because(NOT_LINEAR, op) if form is Form.OTHER else None)
         return [dataclasses.replace(base, form=form, mixed=mixed)] * len(out_dims)
     results = []
@@ -88,6 +94,19 @@ def after(op: Op, facts: Sequence[Fact], out_dims: Sequence[int | None], rows: i
     return results
 
 
+def _any_or_all(op: Op, forms: Sequence[Form]) -> Form | None:
+    """The form of a test that holds if it does in any micro-batch (`MAX`), or in all (`MIN`)."""
+    falls = {"not": (0,), "gt": (1,), "ge": (1,), "lt": (0,), "le": (0,), "or": (), "and": ()}
+    varying = [(i, form) for i, form in enumerate(forms) if not form.fixed]
+    if op.name not in falls or op.outputs[0].dtype != bool or not varying:
+        return None
+    opposite = {Form.MAX: Form.MIN, Form.MIN: Form.MAX}
+    found = {opposite.get(form) if i in falls[op.name] else form for i, form in varying}
+    if len(varying) > 1:
+        return found.pop() if found == {{"or": Form.MAX, "and": Form.MIN}.get(op.name, 0)} else None
+    return found.pop() if found <= opposite.keys() else None
+
+
 def _with_rows(
     op: Op,
     facts: Sequence[Fact],
@@ -99,8 +118,13 @@ def _with_rows(
     """The fact of one output of an operation on rows, or the reason why it mixes them."""
     if op.name == "iota" and dim == op.params["dimension"]:
         return Fact(dim, position=frozenset())
+    if op.name == "rowwise":
+        return _vouched(op, facts, out, dim, rows)
+    if op.name == "tile" and dim is not None and facts[0].dim is None:  # A copy for each row.
+        inner = op.inputs[0].shape[dim]
+        return MOVED if out.shape[dim] % (rows * inner) else Fact(dim, inner if inner > 1 else None)
     if (rule := dims_of(op)) is None:
-        return "nothing is known of how this operation treats rows"
+        return UNKNOWN
     position = None
     if any(fact.position is not None or fact.never for fact in facts):
         if op.name == "lt" and facts[0].position == frozenset() and facts[1].form is Form.ZERO:
@@ -133,6 +157,20 @@ def _with_rows(
     return Fact(dim, next(iter(inners), None), position=position)
 
 
+def _vouched(op: Op, facts: Sequence[Fact], out: Value, dim: int | None, rows: int) -> Fact | str:
+    """A result's rows lie as those of an input of the same length do, or else each in one piece."""
+    if dim is None:
+        return "a result of mw.rowwise has no rows: sum outside it, and wrap a whole custom_vjp"
+    if any(fact.position is not None or fact.never for fact in facts):
+        return POSITION
+    pairs = zip(op.inputs, facts, strict=True)
+    given = {(v.shape[f.dim], f.inner) for v, f in pairs if f.dim is not None and f.inner}
+    if all(size == rows * inner for size, inner in given):
+        return Fact(dim, out.shape[dim] // rows)
+    (size, inner), *others = given
+    return Fact(dim, inner) if size == out.shape[dim] and not others else MOVED
+
+
 def _whole_copies(op: Op, facts: Sequence[Fact], dim: int, rows: int) -> Fact | None:
     """The fact where arrays that each hold all the rows are joined along them, or parted again.
 
@@ -143,7 +181,11 @@ def _whole_copies(op: Op, facts: Sequence[Fact], dim: int, rows: int) -> Fact | 
         places = [op.params["start_indices"][dim]]
     else:
         key = {"concatenate": "dimension", "split": "axis"}.get(op.name)
-        along, places = key is not None and op.params[key] == dim, []
+        along, places = (
+            (op.name == "tile" and op.params["reps"][dim] > 1)
+            or (key is not None and op.params[key] == dim),
+            [],
+        )
     inners = {fact.inner for fact in facts if fact.inner is not None}
     if not along or len(inners) > 1 or any(f.dim != dim or f.position is not None for f in facts):
         return None
@@ -185,6 +227,10 @@ def _position(op: Op, facts: Sequence[Fact], dim: int | None) -> frozenset[int] 
     if op.name == "concatenate" and op.params["dimension"] == out.ndim - 1:
         if all(v.shape[-1] == 1 and not f.position for v, f in zip(op.inputs, facts, strict=True)):
             return frozenset(i for i, fact in enumerate(facts) if fact.position is not None)
+    elif op.name in ("add", "mul"):  # As `arange` writes a start of 0 and a step of 1.
+        for fact, other in zip(facts, op.inputs[::-1], strict=True):
+            if other.constant and not other.shape and other.data == (op.name == "mul"):
+                return fact.position
     elif op.name in ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy"):
         (fact,), (value,) = facts, op.inputs
         same_size = fact.dim is not None and value.shape[fact.dim] == out.shape[dim]

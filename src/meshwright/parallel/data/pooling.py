@@ -66,7 +66,7 @@ def pooling(analysis: BatchAnalysis) -> Pooling | None:
             raise ValueError(f"No trace for {count} rows.")
         return other
 
-    return Pooling(BatchAnalysis(_returning(whole, wanted), retrace), kinds, sizes, tail)
+    return Pooling(BatchAnalysis(_returning(whole, wanted), retrace, analysis), kinds, sizes, tail)
 
 
 def _kind(rows: Rows, value: Value) -> str | int | None:
@@ -87,5 +87,5 @@ def _power(rows: Rows, value: Value, other: int) -> int:
 
 
 def _returning(loss: LossGraph, values: Sequence[Value]) -> LossGraph:
-    graph = extract(loss.graph, loss.graph.inputs, [loss.loss, *values, *loss.state])
+    graph = extract(loss.graph, loss.graph.inputs, [loss.loss, *values, *loss.state], effects=True)
     return dataclasses.replace(loss, graph=graph, aux_tree=list)

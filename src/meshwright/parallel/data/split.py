@@ -15,11 +15,13 @@ import numpy as np
 
 from meshwright.errors import Error
 from meshwright.ir.extract import extract
-from meshwright.ir.graph import Graph, Value, rename, substitute, unique
+from meshwright.ir.graph import Graph, Op, Value, rename, substitute, unique
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.ops.linearity import Form
+from meshwright.ir.ops.table import form_after
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.ir.rows.facts import Rows
+from meshwright.ir.rows.retracing import with_derivatives
 from meshwright.ir.trace import splice
 
 Combine = Literal["sum", "mean", "max", "min", "rows", "only"]
@@ -90,11 +92,14 @@ class Split:
         shared = [partial.value for partial in self.partial_sums if partial.output is None]
         wanted = [*shared, *(() if self.own_state else whole.state)]
         own = None if self.separable else self._own_trace(rows)
-        if wanted:
+        exact = len(shared) == len(self.partial_sums)
+        prints = _prints(self.analysis, rowed=True) if exact else []
+        if wanted or prints:
             assert self.analysis.rows is not None
             given = [*whole.graph.inputs, *self.counts]
-            part = extract(whole.graph, given, wanted, effects=own is None)
+            part = extract(whole.graph, given, wanted, effects=prints)
             part = self.analysis.rows.resize(part, rows)
+            part = with_derivatives(part, (whole.variables[path] for path in whole.trained))
         else:
             part = Graph((*(own or whole.graph).inputs, *self.counts), (), ())
         if own is None:
@@ -114,7 +119,8 @@ class Split:
             shares.append(share)
         state = outputs[1 + len(whole.aux) :] if self.own_state else results
         joined = Graph(part.inputs, tuple(ops), (*shares, *state))
-        return extract(joined, joined.inputs, joined.outputs, effects=True)
+        effects = part.ops if exact else True
+        return extract(joined, joined.inputs, joined.outputs, effects=effects)
 
     def _own_trace(self, rows: int) -> Graph:
         whole = self.whole
@@ -156,7 +162,8 @@ def split(analysis: BatchAnalysis, smallest: int) -> Split:
         *counts,
         *(partial.value for partial in (*shared, *own.values())),
     ]
-    tail = extract(whole.graph, offered, outputs, effects=analysis.reason is None)
+    prints = [] if own else _prints(analysis, rowed=False)
+    tail = extract(whole.graph, offered, outputs, effects=prints)
     read = tail.read()
     sums = (*(partial for partial in shared if partial.value in read), *own.values())
     inputs = (*whole.graph.inputs, *counts, *(partial.value for partial in sums))
@@ -164,13 +171,43 @@ def split(analysis: BatchAnalysis, smallest: int) -> Split:
     return Split(analysis, tuple(counts), sums, Graph(inputs, tail.ops, tail.outputs), own_state)
 
 
+def _prints(analysis: BatchAnalysis, *, rowed: bool) -> list[Op]:
+    """The prints that show each micro-batch's own rows, or else those of the whole batch."""
+    rows = analysis.rows
+    assert rows is not None
+
+    def by_microbatch(op: Op) -> bool:
+        facts = [*map(rows.fact, op.inputs)]
+        own = bool(op.outputs) or all(f.form.fixed and f.position is None for f in facts)
+        return own and rows.touches(op) and not any(fact.mixed for fact in facts)
+
+    return [op for op in analysis.whole.graph.ops if op.effect and by_microbatch(op) == rowed]
+
+
 def _early_counts(analysis: BatchAnalysis, rows: Rows) -> list[Value]:
-    """The counts that the body or the cotangents need."""
+    """The counts that the body or the cotangents need.
+
+    One that runs the model, such as a frozen teacher's entropy, is a partial sum where it can be.
+    """
     feeding = {analysis.whole.loss}
     for op in reversed(analysis.whole.graph.ops):
         if rows.touches(op) or not feeding.isdisjoint(op.outputs):
             feeding.update(op.inputs)
-    return [value for value in rows.counts if value in feeding]
+
+    def only_added(count: Value) -> bool:
+        reached = analysis.whole.graph.reached([count])
+        for op in analysis.whole.graph.ops:
+            if reached.isdisjoint(op.inputs):
+                continue
+            forms = [rows.fact(value).form for value in op.inputs]
+            meets = not feeding.isdisjoint(op.outputs) and not all(f.fixed for f in forms)
+            forms = [Form.LINEAR if v in reached else rows.fact(v).form for v in op.inputs]
+            if rows.touches(op) or (meets and form_after(op, forms) is Form.OTHER):
+                return False
+        return True
+
+    counts = (value for value in rows.counts if value in feeding)
+    return [value for value in counts if value not in analysis.from_model or not only_added(value)]
 
 
 def _shared_sums(analysis: BatchAnalysis, rows: Rows, counts: set[Value]) -> list[PartialSum]:

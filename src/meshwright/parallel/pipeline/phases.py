@@ -42,6 +42,8 @@ def into_phases(graph: Graph, homes: Sequence[int | None], targets: Sequence[int
             for reader, level in wanted[value].items():
                 stage = home.get(value, reader)
                 levels[stage] = min(levels.get(stage, 0), level - (stage != reader))
+        if op.effect and not levels:  # A print.
+            levels[targets[0]] = 0
         for stage, level in levels.items():
             members[level, stage].append(op)
             for value in op.inputs:

@@ -256,6 +256,7 @@ class _Cutter:
     def pieces(self) -> list[Piece]:
         graph, last = self.backbone.graph, len(self.starts)
         results = graph.outputs[: len(graph.outputs) - len(self.state)]
+        prints = [(op, self._printer(op)) for op in graph.ops if op.effect and not op.outputs]
         drafts = []
         for index, (start, stop) in enumerate(
             zip([0, *self.starts], [*self.starts, None], strict=True)
@@ -263,7 +264,7 @@ class _Cutter:
             mine = [
                 i for i, value in enumerate(results) if self._piece_of.get(value, last) == index
             ]
-            own = self.backbone.ops[start:stop]
+            own = [*self.backbone.ops[start:stop], *(op for op, at in prints if at == index)]
             drafts.append((mine, *self._operations(index, own, [results[i] for i in mine])))
         self._check_state([written for _, _, written, _ in drafts])
 
@@ -289,6 +290,15 @@ class _Cutter:
                 )
             )
         return pieces
+
+    def _printer(self, op: Op) -> int:
+        """The piece that runs a print: the first to have its activations and its weights."""
+        backbone = self.backbone
+        read = [v for each in (*backbone.support(op.inputs, set()), op) for v in each.inputs]
+        names = {backbone.parameters.get(value) for value in read}
+        first = (i for i, found in enumerate(backbone.first_reads) if not names.isdisjoint(found))
+        weights = bisect.bisect_right(self.starts, max(first, default=-1))
+        return max([weights, *(self._piece_of.get(value, 0) for value in read)])
 
     def _operations(
         self, index: int, own: Sequence[Op], results: Sequence[Value]

@@ -104,7 +104,8 @@ def across(
         return fn(*(list(itertools.islice(rest, len(each.shapes))) for each in arguments))
 
     # A branch would hold all the variables in one operation, as in `optax.MultiSteps`.
-    graph = prune(inlined(trace(flat, [x for each in arguments for x in each.shapes]), "cond"))
+    graph = inlined(trace(flat, [x for each in arguments for x in each.shapes]), "cond")
+    graph = prune(graph, effects=True)
     given_up = {x: i for i, x in enumerate(x for each in arguments for x in each.donated) if x}
     spans, donated = {}, {}
     places: list[tuple[int, P]] = []
