@@ -11,7 +11,7 @@ import optax
 import psutil
 
 import meshwright as mw
-from meshwright.runtime.pipeline.stages import Stages
+from meshwright.runtime.stages import Stages
 
 LAYERS = 8
 

@@ -24,10 +24,13 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 @pytest.fixture
 def compiled_step():
     """The text of the program that a plan with one stage runs for the task's example."""
-    from meshwright.runtime.check.preview import lower_step
+    from meshwright.hardware.targets import Target
+    from meshwright.runtime.dry_run import dry_run
+    from meshwright.task import traced
 
     def text(task, plan, optimised=True):
-        lowered = lower_step(task, plan)
-        return lowered.compile().as_text() if optimised else lowered.as_text()
+        devices = jax.devices()[: plan.devices]
+        (step,) = dry_run(traced(task), plan, devices, Target.of(devices)).programs
+        return (step.compiled if optimised else step.traced.lower()).as_text()
 
     return text

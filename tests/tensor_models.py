@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +13,27 @@ from flax import nnx
 
 import meshwright as mw
 from meshwright import models
-from meshwright.parallel.tensor.layouts import tensor_dim, tensor_layouts
+from meshwright.parallel.state import state_sharding
+from meshwright.parallel.tensor.layouts import tensor_layouts, tensor_split
+from meshwright.sharding.axes import TENSOR
+from meshwright.sharding.layouts import LayoutMap
 from meshwright.task import traced
 
 ROWS, LENGTH, WIDTH = 4, 8, 16
 
 
 def derive(task, degree=2, pinned=None, sequence_parallel=False):
-    return tensor_layouts(traced(task), degree, pinned or {}, sequence_parallel)
+    """The layouts that the planner chooses, with the split that follows from all layouts."""
+    chosen = tensor_layouts(traced(task), degree, LayoutMap(pinned))
+    plan = mw.Plan(tensor=degree, layouts={**(pinned or {}), **chosen.layouts})
+    dims = state_sharding(traced(task), plan).kinds.tensor_dims
+    found = vars(tensor_split(traced(task), dims, degree, sequence_parallel))
+    notes = chosen.notes + found["notes"]
+    return types.SimpleNamespace(**found | {"layouts": chosen.layouts, "notes": notes})
 
 
 def split_dims(task, degree=2, pinned=None):
-    return {path: tensor_dim(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
+    return {path: TENSOR.dim(spec) for path, spec in derive(task, degree, pinned).layouts.items()}
 
 
 def text(rows=ROWS, length=LENGTH, vocabulary=7, seed=0):

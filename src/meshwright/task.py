@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,14 @@ from meshwright.errors import Error, whole_number
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.losses import explaining, trace_loss
+from meshwright.sharding.axes import AXIS_NAMES
 from meshwright.sharding.batches import BatchShape, read_batch
 from meshwright.sharding.patterns import as_patterns, select
 from meshwright.variables.abstract_model import AbstractModel, first_line, takes, trace_init
 from meshwright.variables.slots import Slot, find_slots
+
+Settings = ParamSpec("Settings")
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -85,6 +89,21 @@ def traced(task: Task) -> "TracedTask":
     return task._traced
 
 
+def per_task(
+    fn: Callable[Concatenate["TracedTask", Settings], Result],
+) -> Callable[Concatenate["TracedTask", Settings], Result]:
+    """Cache a function of a task and some settings, for as long as the task lives."""
+
+    @functools.wraps(fn)
+    def cached(task: "TracedTask", /, *args: Settings.args, **kwargs: Settings.kwargs) -> Result:
+        if (key := (fn, *args, *kwargs.items())) not in task.cache:
+            task.cache[key] = fn(task, *args, **kwargs)
+        found: Result = task.cache[key]
+        return found
+
+    return cached
+
+
 class TracedTask:
     """A task as shapes and graphs, free of any framework's types."""
 
@@ -93,6 +112,7 @@ class TracedTask:
         self.example, _ = read_batch(task.batch, task.row_axis, tuple(task.shared))
         self.loss_graph = functools.lru_cache(maxsize=32)(self._trace_loss)
         self.analysis = functools.lru_cache(maxsize=16)(self._analysis)
+        self.cache: dict[object, Any] = {}
 
     @functools.cached_property
     def abstract_model(self) -> AbstractModel:
@@ -102,7 +122,7 @@ class TracedTask:
             with explaining(self.example, self.example):
                 return self._call_loss(model, batch, jax.random.key(0), True)
 
-        return trace_init(self.task.init, self.task.seed, exercise, ("data", "tensor"))
+        return trace_init(self.task.init, self.task.seed, exercise, AXIS_NAMES)
 
     @functools.cached_property
     def frozen(self) -> set[str]:

@@ -15,7 +15,7 @@ from runtime import pipelined_processes
 from toys import language_task, masked_mean, token_losses, tokens
 
 import meshwright as mw
-from meshwright.runtime.pipeline import executor
+from meshwright.runtime.pipeline.prepared import Prepared
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
@@ -164,13 +164,15 @@ def test_weights_are_cast_once_for_the_step_and_trained_in_float32(stacked, pins
     def in_bfloat16(weights):
         return task.loss(*jax.tree.map(lambda x: x.astype(jnp.bfloat16), (weights, batch)))
 
-    types, copy = [], executor._copy
-    monkeypatch.setattr(executor, "_copy", lambda *args: types.append(args[0]) or copy(*args))
+    types, copy = [], Prepared._copy
+    monkeypatch.setattr(Prepared, "_copy", lambda *args: types.append(args[2]) or copy(*args))
     task, batch = chain_task(optax.sgd(1.0), 4, stacked, width=8), rows(12, width=8)
     task = dataclasses.replace(task, batch=batch, compute_dtype="bfloat16")
     trainer = mw.Trainer(task, plan_for(task, stages=2, microbatches=3, **pins))
     trainer.step(batch)
-    assert [set(each) for each in types] == [{jnp.dtype(jnp.bfloat16)}] * 2
+    # With `regather`, each gather casts its own shard.
+    casts = [] if pins.get("regather") else [{jnp.dtype(jnp.bfloat16)}] * 2
+    assert [{dtype for _, dtype in each} for each in types] == casts
     trees = task.init(), trainer.model(), jax.grad(in_bfloat16)(jax.device_put(task.init()))
     for before, after, gradient in zip(*map(jax.tree.leaves, trees), strict=True):
         assert after.dtype == np.float32

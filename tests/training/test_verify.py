@@ -21,7 +21,7 @@ from toys import (
 
 import meshwright as mw
 from meshwright.lowering import ops
-from meshwright.runtime.spmd import accumulate
+from meshwright.parallel.data.reduction import Replicas
 from meshwright.task import traced
 from meshwright.training.oracle import Oracle
 
@@ -37,13 +37,13 @@ def test_a_right_plan_agrees(dropout):
 
 
 def test_a_wrong_scale_in_one_gradient_is_found(monkeypatch):
-    reduce = accumulate.reduce_gradients
+    reduce = Replicas.reduce
 
     def faulty(*args):
         bias, weight = reduce(*args)
         return [bias, weight * 1.001]
 
-    monkeypatch.setattr(accumulate, "reduce_gradients", faulty)
+    monkeypatch.setattr(Replicas, "reduce", faulty)
     task = linear_task()
     report = mw.verify(task, plan_for(task, data=2), points(8))
     assert not report
@@ -137,8 +137,8 @@ def test_where_rounding_tips_a_relu_the_plan_is_judged_in_float32():
 
 @pytest.mark.parametrize("make", [tipping_task, lambda: linear_task(compute_dtype="bfloat16")])
 def test_a_doubled_gradient_is_found_in_bfloat16(make, monkeypatch):
-    task, reduce = make(), accumulate.reduce_gradients
-    monkeypatch.setattr(accumulate, "reduce_gradients", lambda *x: [2 * g for g in reduce(*x)])
+    task, reduce = make(), Replicas.reduce
+    monkeypatch.setattr(Replicas, "reduce", lambda *x: [2 * g for g in reduce(*x)])
     assert not mw.verify(task, plan_for(task, data=2))
 
 

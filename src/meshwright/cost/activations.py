@@ -1,8 +1,9 @@
-"""Activation memory: the residuals of the backward pass, once elementwise operations are fused.
+"""The residuals of the backward pass: one rule for `mw.analyze`, the estimate and the engines.
 
-A matmul needs its operands in memory. Anything else that the backward pass reads is derived
-again from the residuals, where only elementwise operations lie between. Choices compare bytes per
-element and never sizes, so a formula holds at every size.
+JAX's derivatives save every intermediate of an activation function or a normalisation. We keep only
+what those can be derived from, where only elementwise operations lie between. Within one program
+XLA does the same, but for a matmul's operands. Where the passes are programs *apart*, we choose.
+Choices compare bytes per element and never sizes, so a formula holds at every size.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ from typing import Any
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.derivatives import Needs
 from meshwright.cost.rules import Counter
+from meshwright.frontends.base import is_inexact
 from meshwright.ir.bodies import arguments, carried
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.loss import LossGraph
@@ -53,15 +55,20 @@ def graph_residuals(
     return residuals_of(reverse(graph, wrt, outputs), data, Counter())
 
 
-def residuals_of(backward: Backward, data: Iterable[Value], count: Counter) -> list[Residual]:
+def residuals_of(
+    backward: Backward, data: Iterable[Value], count: Counter, apart: bool = False
+) -> list[Residual]:
     """`graph_residuals` for a pass that is already worked out."""
     active = _activations(backward.forward, data)
     needs = dict(backward.needs)
     found: list[Residual] = []
     for op in backward.steps:
         if not op.scopes:
-            found += _inside(backward, op, active, needs, count)
-    return [*_chosen(backward, needs, active), *found]
+            found += _inside(backward, op, active, needs, count, apart)
+    chosen = choose_residuals(backward.graph.inputs, backward.forward, needs, active, apart)
+    readers = _first_readers(backward)
+    own = (Residual(v, (readers[by],) if by in readers else ()) for v, by in chosen.items())
+    return [*own, *found]
 
 
 def _activations(ops: Iterable[Op], data: Iterable[Value]) -> set[Value]:
@@ -73,56 +80,78 @@ def _activations(ops: Iterable[Op], data: Iterable[Value]) -> set[Value]:
 
 
 def _inside(
-    backward: Backward, op: Op, active: Collection[Value], needs: Needs, count: Counter
+    backward: Backward, op: Op, active: Collection[Value], needs: Needs, count: Counter, apart: bool
 ) -> Iterator[Residual]:
     """What the bodies of a loop or branch keep. What they only borrow is added to `needs`."""
     for inner in backward.steps[op].bodies:
         positions, carries = arguments(op, inner.graph), carried(op)
         data = [v for v, i in positions.items() if op.inputs[i] in active or i in carries]
-        for item in residuals_of(inner, data, count):
+        for item in residuals_of(inner, data, count, apart):
             if item.value in positions and positions[item.value] not in carries:
                 needs[op.inputs[positions[item.value]]] = True
             else:
                 yield Residual(item.value, (op, *item.ops), item.copies * count.repeats(op))
 
 
-def _chosen(backward: Backward, needs: Needs, active: Collection[Value]) -> Iterator[Residual]:
-    """Keep each needed value, or what it can be derived from if that takes no more bytes."""
-    chosen: dict[Value, Op | None] = {}
-    viewed: dict[Value, Value] = {}
-    for op in backward.forward:
-        if record_of(op).kind is Kind.VIEW and len(op.inputs) == 1:
-            viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])
-    readers = _first_readers(backward, viewed)
+def choose_residuals(
+    inputs: Iterable[Value],
+    ops: Collection[Op],
+    needs: Needs,
+    active: Collection[Value],
+    apart: bool,
+) -> dict[Value, Value]:
+    """Keep each needed value, or what it can be derived from if that takes no more bytes.
+
+    Only `active` values cost anything. Each that is kept maps to the first that needed it.
+    """
+    chosen: dict[Value, Value] = {}
+    viewed = _viewed(op for op in ops if _derivable(op, apart))
     wanted = {viewed.get(value, value) for value in needs}
-    whole = {viewed.get(value, value) for value, in_memory in needs.items() if in_memory}
+    whole = {viewed.get(v, v) for v, in_memory in needs.items() if in_memory and not apart}
     # For each value, what else must be kept to derive it, in bytes for each of its elements.
     sources: dict[Value, dict[Value, int]] = {}
 
-    def settle(value: Value, derived: dict[Value, int] | None) -> None:
+    def settle(value: Value, derived: dict[Value, int] | None, adds_on: bool = False) -> None:
         own = getattr(value.dtype, "itemsize", 0)
-        # On a tie the earlier value wins, since other values may follow from it too.
-        cheaper = derived is not None and value not in whole and sum(derived.values()) <= own
-        sources[value] = derived if derived is not None and cheaper else {value: own}
-        if value in wanted:
-            for source in sources[value]:
-                chosen.setdefault(source, readers.get(value))
+        # On a tie the earlier value wins, since other values may follow from it too. But a sum
+        # onto what is kept, as in a residual stream, would be derived through all layers before.
+        cheaper = derived is not None and sum(derived.values()) <= own - adds_on
+        sources[value] = (
+            derived if derived is not None and cheaper and value not in whole else {value: own}
+        )
+        for source in sources[value] if value in wanted else ():
+            chosen.setdefault(source, value)
 
-    for value in backward.graph.inputs:
+    for value in inputs:
         if value in active:
             settle(value, None)
-    for op in backward.forward:
+    for op in ops:
         for value in op.outputs:
             if value not in active:
                 continue
-            fused = record_of(op).kind in (Kind.ELEMENTWISE, Kind.VIEW)
-            derived = _derived(op, sources, chosen) if fused else None
+            derived = _derived(op, sources, chosen) if _derivable(op, apart) else None
             if value in viewed and derived is not None:
                 sources[value] = derived
             else:
-                settle(value, derived)
-    for value, reader in chosen.items():
-        yield Residual(value, () if reader is None else (reader,))
+                adds_on = apart and op.name == "add" and any(v in chosen for v in op.inputs)
+                settle(value, derived, adds_on)
+    return chosen
+
+
+def _derivable(op: Op, apart: bool) -> bool:
+    """Another program may round a value differently, so nothing may magnify that."""
+    record = record_of(op)
+    safe = record.rederive == "exact" or (record.rederive and all(map(is_inexact, op.outputs)))
+    return record.kind in (Kind.ELEMENTWISE, Kind.VIEW) and bool(safe or not apart)
+
+
+def _viewed(ops: Iterable[Op]) -> dict[Value, Value]:
+    """The original of each view."""
+    viewed: dict[Value, Value] = {}
+    for op in ops:
+        if record_of(op).kind is Kind.VIEW and len(op.inputs) == 1:
+            viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])
+    return viewed
 
 
 def _derived(
@@ -140,9 +169,10 @@ def _derived(
     return found
 
 
-def _first_readers(backward: Backward, viewed: dict[Value, Value]) -> dict[Value, Op]:
+def _first_readers(backward: Backward) -> dict[Value, Op]:
     """For each value, the first operation that reads it, or else the one that makes it."""
     readers: dict[Value, Op] = {}
+    viewed = _viewed(backward.forward)
     for op, origin in reversed(list(backward.forward.items())):
         for value in op.outputs:
             readers.setdefault(value, origin)

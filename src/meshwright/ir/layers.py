@@ -80,6 +80,20 @@ class Backbone:
         return [[left.pop(v) for op in ops for v in op.inputs if v in left] for ops in groups]
 
     @functools.cached_property
+    def readers(self) -> dict[Value, list[int]]:
+        """For each of the graph's inputs, the operations that need it."""
+        sources = {value: {value} for value in self.graph.inputs}
+        for op in self.graph.ops:
+            if op.outputs and op.outputs[0] in self.floating:
+                behind = set().union(*(sources.get(value, ()) for value in op.inputs))
+                sources |= dict.fromkeys(op.outputs, behind)
+        found = collections.defaultdict(list)
+        for index, op in enumerate(self.ops):
+            for source in set().union(*(sources.get(value, ()) for value in op.inputs)):
+                found[source].append(index)
+        return dict(found)
+
+    @functools.cached_property
     def live(self) -> list[int]:
         """The bytes of the backbone's values that are live before each operation."""
         born = self._index
@@ -237,9 +251,7 @@ def _scoped(ops: Sequence[Op], scopes: tuple[Scope, ...]) -> list[Op]:
 
 
 def scoped_body(op: Op, scope: Scope) -> Op:
-    """A loop with its body in `scope`, unless the body has scopes of its own."""
+    """A loop with its body in `scope`, but for what has scopes of its own."""
     (body,) = op.bodies
-    if any(inner.scopes for inner in body.ops):
-        return op
-    ops = tuple(_scoped(body.ops, (scope,)))
+    ops = tuple(new for inner in body.ops for new in _scoped([inner], inner.scopes or (scope,)))
     return op.replace(bodies=(Graph(body.inputs, ops, body.outputs),))

@@ -1,6 +1,7 @@
 """Scan over layers: finding the variables that stack many layers on one dim."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from meshwright.ir import bodies
@@ -42,6 +43,30 @@ def find_stacks(loss: LossGraph, backbone: Backbone | None = None) -> list[Stack
             own = (name for name in names if groups.named[name] == {*parameters})
             stacks.append(Stack(op, next(own, parameters[0]), stacked))
     return stacks
+
+
+@functools.lru_cache(maxsize=8)
+def stacks_of(loss: LossGraph) -> list[Stack]:
+    """The stacks of the loss's own graph."""
+    return find_stacks(loss) if any(op.name == "scan" for op in loss.graph.ops) else []
+
+
+@functools.lru_cache(maxsize=8)
+def layer_dims(loss: LossGraph) -> dict[str, int]:
+    """The dim that holds the layers of each variable that is scanned, or is indexed as `w[i]`."""
+    paths = {value: path for path, value in loss.variables.items() if value.ndim > 1}
+    found: dict[str, int] = {}
+    for op in loss.graph.walk() if paths else ():
+        if op.name == "scan":
+            inner = zip(op.inputs[: op.params["consts"]], op.bodies[0].inputs, strict=False)
+            paths |= {new: paths[old] for old, new in inner if old in paths}
+        elif op.name == "convert_element_type" and op.inputs[0] in paths:
+            paths[op.outputs[0]] = paths[op.inputs[0]]
+        elif op.name in ("slice", "dynamic_slice") and op.inputs[0] in paths:
+            (stack, *_), (layer,) = op.inputs, op.outputs
+            if layer.shape == (1, *stack.shape[1:]):
+                found[paths[stack]] = 0
+    return found | {path: dim for stack in stacks_of(loss) for path, dim in stack.dims.items()}
 
 
 def _sources(sliced: tuple[Value, ...], floating: Mapping[Value, Op]) -> dict[Value, int]:

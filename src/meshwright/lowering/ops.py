@@ -16,16 +16,18 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.frontends.base import is_inexact
+from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
 from meshwright.ir.ops.table import FUSED_ATTENTION, is_unknown
 from meshwright.ir.trace import bind
 from meshwright.lowering.fused_attention import attend
+from meshwright.parallel.data.gathers import GATHER, traced_gather
 from meshwright.parallel.data.partial_sums import lengthened, wide
-from meshwright.parallel.data.reduction import rows_spec
+from meshwright.parallel.data.reduction import manual_axes
 from meshwright.parallel.data.row_slices import RowSlice
-from meshwright.parallel.state import DATA, TENSOR
 from meshwright.parallel.tensor.collectives import COLLECTIVES, TensorAxis
+from meshwright.sharding.axes import ROWS, TENSOR
 
 # The operations that meet weights, where XLA might otherwise follow a weight's layout.
 _MEETS_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
@@ -37,6 +39,7 @@ class Lowering:
     """An `apply` for the interpreter."""
 
     mesh: Mesh
+    target: Target
     window: RowSlice | None = None
     """The rows that the graph is running, if it is a micro-batch's."""
     manual: bool = False
@@ -54,7 +57,9 @@ class Lowering:
             return Interpreter(self, constants, window.real_gradient)
         return Interpreter(self, constants, window.real_gradient, window.index, at)
 
-    def __call__(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, op: Op, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if op.name == GATHER.name:
+            return [traced_gather(op.params["gather"], args[0])]
         if op.name in COLLECTIVES:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
         if op.name in FUSED_ATTENTION:
@@ -66,9 +71,9 @@ class Lowering:
         if self.window.draws(op):
             return [self.window.draw(op, args[0])]
         args = self.window.without_padding(op, args)
-        if self.manual or self.mesh.shape[DATA] == 1:
+        if self.manual or ROWS.size(self.mesh) == 1:
             return self._apply(op, args)
-        if self.window.size % self.mesh.shape[DATA] and op.name.startswith(_INDEXING):
+        if self.window.size % ROWS.size(self.mesh) and op.name.startswith(_INDEXING):
             return self._whole(self._apply(op, self._whole(args)))
         results = self._apply(op, args)
         out = op.outputs[0] if op.name in _MEETS_WEIGHTS else None
@@ -76,8 +81,8 @@ class Lowering:
             return [split_rows(results[0], out.row_dim, self.mesh)]
         return results
 
-    def _apply(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
-        if _has_leading_dims(op) and self.mesh.devices.flat[0].platform == "cpu":
+    def _apply(self, op: Op, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if _has_leading_dims(op) and self.target.platform == "cpu":
             return [_flat_matmul(op, *args)]
         if op.name == "conv_general_dilated" and self._may_be_partly_replicated(op):
             return [_manual_convolution(op, self.mesh, *args)]
@@ -89,12 +94,12 @@ class Lowering:
 
     def _may_be_partly_replicated(self, op: Op) -> bool:
         """Whether XLA might split a convolution over some devices, and repeat it on the others."""
-        if self.manual or self.mesh.shape[DATA] == 1:
+        if self.manual or ROWS.size(self.mesh) == 1:
             return False
         groups = op.params["feature_group_count"] * op.params["batch_group_count"]
-        return bool(self.mesh.shape[TENSOR] > 1 or groups > 1)
+        return bool(TENSOR.size(self.mesh) > 1 or groups > 1)
 
-    def _whole(self, arrays: Sequence[Any]) -> Sequence[Any]:
+    def _whole(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         return list(lax.with_sharding_constraint(list(arrays), NamedSharding(self.mesh, P())))
 
 
@@ -103,11 +108,11 @@ class Lowering:
 _INDEXING = ("gather", "scatter", "sort", "top_k")
 
 
-def split_rows(array: Any, dim: int | None, mesh: Mesh) -> Any:
+def split_rows(array: jax.Array, dim: int | None, mesh: Mesh) -> Any:
     """Ask for rows to be split over the data axis, leaving the other dims to XLA."""
-    if dim is None or mesh.shape[DATA] == 1:
+    if dim is None or ROWS.size(mesh) == 1:
         return array
-    spec = P(*(DATA if i == dim else P.UNCONSTRAINED for i in range(array.ndim)))
+    spec = P(*(ROWS.names if i == dim else P.UNCONSTRAINED for i in range(array.ndim)))
     return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
@@ -182,13 +187,13 @@ def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array
         images = images.astype(wide(images.dtype))
     else:
         count = images.shape[rows]
-        images = lengthened(images, rows, count + -count % mesh.shape[DATA])
+        images = lengthened(images, rows, count + -count % ROWS.size(mesh))
     result = jax.shard_map(
         convolve,
         mesh=mesh,
-        in_specs=(rows_spec(None if grouped else rows), P()),
-        out_specs=rows_spec(None if grouped else made),
-        axis_names=frozenset([DATA] if mesh.shape[TENSOR] > 1 else mesh.axis_names),
+        in_specs=(ROWS.spec(None if grouped else rows), P()),
+        out_specs=ROWS.spec(None if grouped else made),
+        axis_names=manual_axes(mesh),
         check_vma=False,
     )(images, kernel)
     return lax.slice_in_dim(result, 0, op.outputs[0].shape[made], axis=made)
@@ -203,7 +208,7 @@ def _has_leading_dims(op: Op) -> bool:
     return not batch and free > 1 and min(summed, default=0) == free
 
 
-def _flat_matmul(op: Op, left: Any, right: Any) -> Any:
+def _flat_matmul(op: Op, left: jax.Array, right: jax.Array) -> Any:
     """XLA's CPU backend is much faster at the weight's gradient if the leading dims are one."""
     (summed, right_summed), batch = op.params["dimension_numbers"]
     free = min(summed)

@@ -1,82 +1,135 @@
-"""A VJP as separate forward and backward programs, for a pipeline to schedule.
-
-The backward pass also splits into the inputs' gradient and the weights', the B and W of Zero Bubble
-(Qi et al. 2024).
-"""
+"""The passes of lowering, in order: from a micro-batch's body to the graphs that stages run."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from meshwright.ir.extract import extract
-from meshwright.ir.graph import Graph, Value, rename, substitute
-from meshwright.ir.inlining import inlined
-from meshwright.lowering.residuals import fewest_bytes
-
-
-@dataclasses.dataclass(frozen=True)
-class Passes:
-    """The result of `differentiate`, rearranged so that no weight is among the residuals.
-
-    The first `fixed` inputs stay the same for a whole step. Every backward graph takes them again,
-    and recomputes what depends on them alone, and what is cheap to derive from the residuals. Of
-    the gradients, the first `early` are the inputs' and the rest are the weights'.
-    """
-
-    primal: Graph
-    pullback: Graph
-    outputs: int
-    fixed: int
-    early: int
-
-    @functools.cached_property
-    def forward(self) -> Graph:
-        """From the inputs to `(*outputs, *residuals)`."""
-        results = (*self.primal.outputs[: self.outputs], *self._residuals)
-        return extract(self.primal, self.primal.inputs, results, effects=True)
-
-    @functools.cached_property
-    def backward(self) -> Graph:
-        """From `(*fixed, *residuals, *cotangents)` to all the gradients."""
-        given = [*self.primal.inputs[: self.fixed], *self._residuals, *self._cotangents]
-        return extract(self._joined, given, self._joined.outputs)
-
-    @functools.cached_property
-    def halves(self) -> tuple[Graph, Graph]:
-        """`backward` in two, with nothing costly computed twice.
-
-        The first gives the inputs' gradients and then values to hand on. The second takes those
-        after the same inputs, and gives the weights' gradients.
-        """
-        whole = inlined(self.backward, "recompute")
-        early, late = whole.outputs[: self.early], whole.outputs[self.early :]
-        first = extract(whole, whole.inputs, early)
-        made = _computed(first, whole.inputs[self.fixed :])
-        read = extract(whole, [*whole.inputs, *made], late).read()
-        handed = fewest_bytes(first.ops, made, read)
-        second = extract(whole, [*whole.inputs, *handed], late)
-        return Graph(first.inputs, first.ops, (*early, *handed)), second
-
-    @functools.cached_property
-    def _cotangents(self) -> tuple[Value, ...]:
-        return self.pullback.inputs[len(self.primal.outputs) - self.outputs :]
-
-    @functools.cached_property
-    def _joined(self) -> Graph:
-        names = dict(zip(self.pullback.inputs, self.primal.outputs[self.outputs :], strict=False))
-        ops = (*self.primal.ops, *substitute(self.pullback.ops, names))
-        inputs = (*self.primal.inputs, *self._cotangents)
-        return Graph(inputs, ops, rename(self.pullback.outputs, names))
-
-    @functools.cached_property
-    def _residuals(self) -> list[Value]:
-        varying = self.primal.inputs[self.fixed :]
-        offered = [*varying, *_computed(self.primal, varying)]
-        read = extract(self._joined, [*self._joined.inputs, *offered], self._joined.outputs).read()
-        return fewest_bytes(self.primal.ops, offered, read)
+from meshwright.hardware.targets import Target
+from meshwright.ir.bodies import stacked
+from meshwright.ir.extract import extract, narrowed_inputs
+from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.layers import Backbone, rematerialize
+from meshwright.ir.loss import LossGraph
+from meshwright.lowering.loops import with_lean_loops
+from meshwright.lowering.microbatches import MicrobatchProgram
+from meshwright.parallel.data.gathers import Shard, with_gathers
+from meshwright.parallel.data.partial_sums import Group
+from meshwright.parallel.data.reduction import shard_spec
+from meshwright.parallel.pipeline.pieces import Piece, uncut
+from meshwright.parallel.pipeline.staging import Staging, schedule_of
+from meshwright.parallel.state import StateSharding
+from meshwright.parallel.tensor.layouts import find_features
+from meshwright.parallel.tensor.partition import partition
+from meshwright.parallel.tensor.propagation import Propagation
+from meshwright.plans.settings import Settings
+from meshwright.schedules import Schedule
+from meshwright.sharding.layouts import shard_shape
+from meshwright.task import TracedTask
 
 
-def _computed(graph: Graph, sources: Sequence[Value]) -> list[Value]:
-    """The values that operations compute from `sources`, in order."""
-    reached = graph.reached(sources)
-    return [value for op in graph.ops for value in op.outputs if value in reached]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decisions:
+    """What is settled before any graph is rewritten."""
+
+    task: TracedTask
+    plan: Settings
+    target: Target
+    train: bool
+    sharding: StateSharding
+    staging: Staging
+    microbatches: MicrobatchProgram
+
+    @property
+    def loss(self) -> LossGraph:
+        return self.microbatches.analysis.whole
+
+    @property
+    def schedule(self) -> Schedule:
+        """Without the micro-batches that would be empty."""
+        return schedule_of(self.plan, self.microbatches.count)
+
+
+def split_tensors(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """Tensor parallelism: the collectives at the edges of each split region."""
+    dims, plan = dict(step.sharding.kinds.tensor_dims), step.plan
+    if plan.tensor == 1 or not dims:
+        return [piece]
+    given = {value: dims[part.path] for part, value in piece.held.items() if part.path in dims}
+    features = find_features(step.loss, piece.graph)
+    found = Propagation(features, given, plan.tensor, plan.sequence_parallel)
+    return _with(piece, partition(found, by_hand=step.microbatches.copies == plan.data))
+
+
+def cut_and_recompute(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """Both follow the layers, which a pipeline first puts in the order of its stages."""
+    remat = step.plan.remat if step.train else "none"
+    if step.staging.pipelined:
+        return step.staging.partition.pieces(step.loss, piece.graph, remat)
+    return _with(piece, rematerialize(step.loss.backbone(piece.graph), remat))
+
+
+def gather_weights(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """FSDP: the piece takes shards, and each layer gathers its own."""
+    sharding, shards = step.sharding, {}
+    for part, value in piece.held.items():
+        if (kind := sharding.regathered.get(part.path)) is not None:
+            spec = sharding.variables[part.path]
+            own = shard_shape(shard_spec(spec), value.shape, sharding.axes)
+            shard = Value(own if step.microbatches.manual else value.shape, value.dtype)
+            shards[value] = Shard(shard, spec, kind.layer_dim)
+    if not shards:
+        return [piece]
+    paths = {v: part.path for part, v in piece.held.items() if part.path in step.loss.parameters}
+    backbone = Backbone(piece.graph, paths, piece.graph.inputs[len(piece.parts) :])
+    return _with(piece, with_gathers(backbone, shards))
+
+
+def hoist_casts(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """A pipeline casts its weights once for the step, so a piece takes them in the compute type."""
+    if not step.staging.pipelined:
+        return [piece]
+    casts, graph = narrowed_inputs(piece.graph), piece.graph
+    fixed = {value for part, value in piece.held.items() if part not in piece.written}
+    inputs = [casts.get(value, value) if value in fixed else value for value in graph.inputs]
+    return _with(piece, extract(graph, inputs, graph.outputs, effects=True))
+
+
+def unroll_stacks(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """A loop over layers cannot leave its weights' gradients for later, as Zero Bubble does."""
+    if not (step.train and step.staging.pipelined and step.schedule.split):
+        return [piece]
+    graph, count = piece.graph, len(piece.parts)
+    weights = graph.reached(graph.inputs[:count]) - graph.reached(graph.inputs[count:])
+
+    def unrolled(op: Op) -> Op:
+        if weights.isdisjoint(stacked(op)):
+            return op
+        return op.replace(params={**op.params, "written_out": True})
+
+    return _with(piece, Graph(graph.inputs, tuple(map(unrolled, graph.ops)), graph.outputs))
+
+
+def trim_loops(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """A loop stacks only the residuals that are costly to derive again."""
+    return _with(piece, with_lean_loops(piece.graph)) if step.train else [piece]
+
+
+PASSES: Sequence[Callable[[Decisions, Piece], Sequence[Piece]]] = (
+    split_tensors,
+    cut_and_recompute,
+    gather_weights,
+    hoist_casts,
+    unroll_stacks,
+    trim_loops,
+)
+
+
+def lower_body(step: Decisions, group: Group) -> list[Piece]:
+    """Run every pass on the body of a group's micro-batches."""
+    pieces = [uncut(step.loss, step.microbatches.body(group))]
+    for each in PASSES:
+        pieces = [new for piece in pieces for new in each(step, piece)]
+    return pieces
+
+
+def _with(piece: Piece, graph: Graph) -> list[Piece]:
+    return [dataclasses.replace(piece, graph=graph)]

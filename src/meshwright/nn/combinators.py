@@ -1,4 +1,4 @@
-"""Layer combinators such as `Sequential` and `Residual`. A tuple result is the next one's inputs."""
+"""Layer combinators such as `Sequential` and `Residual`. A tuple is the next layer's inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

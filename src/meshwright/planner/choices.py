@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshwright.parallel.state import TENSOR
 from meshwright.planner.estimate.workload import Workload
 from meshwright.planner.review import example_analysis
 from meshwright.plans.settings import CHOICES
 from meshwright.schedules import Schedule
 from meshwright.schedules.builders import NAMES
-from meshwright.sharding.layouts import uses
+from meshwright.sharding.axes import TENSOR
 
 _CHUNKS = (2, 3, 4, 6, 8)
 _SCHEDULES = sorted(NAMES, key=lambda name: name == "gpipe")  # GPipe holds the most.
@@ -135,8 +134,8 @@ def spaces(
     `widest` bounds the tensor degree at first. `any_count` lets micro-batches change the numbers.
     """
     task, analysis = load.task, example_analysis(load.task)
-    specs = (*load.pinned.values(), *task.abstract_model.layouts.values())
-    asked = any(uses(spec, TENSOR) for spec in specs)
+    specs = (*pins.get("layouts", {}).values(), *task.abstract_model.layouts.values())
+    asked = any(map(TENSOR.splits, specs))
     usual = range(1 + asked, widest + 1), len(load.chain.layers)
     every = range(1, devices + 1), len(load.chain.places)
     free = "microbatches" not in pins and pins.get("stages", 1) == 1 and not any_count

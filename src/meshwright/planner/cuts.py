@@ -14,7 +14,7 @@ from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import Backbone
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.stacks import find_stacks
-from meshwright.parallel.pipeline.pieces import Partition, peel_state
+from meshwright.parallel.pipeline.pieces import Partition, depth_ordered
 from meshwright.planner.balance import balance
 
 # Work is counted in FLOPs of forward matmuls. Other operations wait for memory, so each of theirs
@@ -58,7 +58,7 @@ class Chain:
 @functools.lru_cache(maxsize=8)
 def chain_of(loss: LossGraph) -> Chain:
     """Find the places to cut, and what lies between them."""
-    backbone = loss.backbone(peel_state(loss, loss.graph)).in_depth_order()
+    backbone = depth_ordered(loss)
     state = zip(loss.changed, loss.state, strict=True)
     together = {p: uses for p, new in state if (uses := backbone.uses(loss.variables[p], new))}
     places = {

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from meshwright.errors import Error
+from meshwright.planner.candidates import Candidates
 from meshwright.planner.choices import Choice
 from meshwright.planner.estimate.estimator import Estimator
 from meshwright.plans.estimate import Estimate, label
@@ -37,12 +38,16 @@ class Ties:
 class Ranking:
     """Orders choices for one estimator and one size of memory."""
 
-    def __init__(self, estimator: Estimator, memory: int, ties: Ties | None) -> None:
+    def __init__(
+        self, candidates: Candidates, estimator: Estimator, memory: int, ties: Ties | None
+    ) -> None:
         """Without `ties`, speed does not matter, and the simplest choice that fits is the best."""
         self._estimator, self._memory, self._ties = estimator, memory, ties
-        self._estimate = functools.cache(estimator.estimate)
-        self.errors: dict[tuple[int, ...], tuple[Choice, Error]] = {}
-        """The degrees and chunks that cannot work, each with a choice and the reason."""
+        self._candidates, self._step = candidates, candidates.step
+        self._least = functools.cache(self._least_seconds)
+        self._estimate = functools.cache(lambda choice: estimator.estimate(self._step(choice)))
+        self.errors: dict[tuple[int, ...], Error] = {}
+        """The degrees and chunks that cannot work, each with the reason."""
         self.smallest: tuple[float, Choice] | None = None
         """Of all that was tried, what needs the least memory."""
 
@@ -66,15 +71,18 @@ class Ranking:
         """The first choice that fits, however slow."""
         return next(self._fitting(filter(self._may_fit, choices)), None)
 
+    def _lowers(self, choice: Choice) -> bool:
+        if (key := (*_degrees(choice), choice.chunks)) not in self.errors:
+            try:
+                self._step(choice)
+            except Error as error:
+                self.errors[key] = error
+        return key not in self.errors
+
     def _may_fit(self, choice: Choice) -> bool:
-        key = (*_degrees(choice), choice.chunks)
-        if key in self.errors:
+        if not self._lowers(choice):
             return False
-        try:
-            nbytes = self._estimator.footprint.rough_peak(choice)
-        except Error as error:
-            self.errors[key] = choice, error
-            return False
+        nbytes = self._estimator.footprint.rough_peak(self._step(choice))
         if self.smallest is None or nbytes < self.smallest[0]:
             self.smallest = nbytes, choice
         return nbytes <= self._memory
@@ -85,16 +93,22 @@ class Ranking:
 
     def _rough(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """The seconds of each choice that may fit and is not hopeless."""
-        bounds = {choice: self._estimator.least_seconds(choice) for choice in choices}
+        bounds = {choice: self._least(_unpipelined(choice)) / choice.stages for choice in choices}
         seconds: dict[Choice, float] = {}
         best = math.inf
         for choice in sorted(choices, key=bounds.__getitem__):
             if bounds[choice] > _HOPELESS * best and len(seconds) > ALTERNATIVES:
                 break
             if self._may_fit(choice):
-                seconds[choice] = self._estimator.rough_seconds(choice)
+                seconds[choice] = self._estimator.rough_seconds(self._step(choice))
                 best = min(best, seconds[choice])
         return seconds
+
+    def _least_seconds(self, choice: Choice) -> float:
+        try:
+            return self._estimator.least_seconds(self._candidates.uncut(choice))
+        except Error:  # `_lowers` will say why.
+            return 0.0
 
     def _winner(
         self, by_speed: Sequence[Choice], seconds: dict[Choice, float], ties: Ties
@@ -128,6 +142,11 @@ class Ranking:
 
 def _degrees(choice: Choice) -> tuple[int, int, int]:
     return choice.data, choice.tensor, choice.stages
+
+
+def _unpipelined(choice: Choice) -> Choice:
+    """The choice with the same work for a micro-batch, and no cuts to find."""
+    return choice._replace(stages=1, schedule="1f1b", chunks=1, shard="none", regather=False)
 
 
 def _all_but_count(choice: Choice) -> Choice:

@@ -5,7 +5,6 @@ import dataclasses
 
 from meshwright.errors import listing
 from meshwright.ir.rows.analysis import BatchAnalysis
-from meshwright.ir.stacks import find_stacks
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Staging, staging
 from meshwright.parallel.state import StateSharding, state_sharding
@@ -28,18 +27,12 @@ def example_analysis(task: TracedTask) -> BatchAnalysis:
     return task.analysis(task.example, True)
 
 
-def plan_sharding(task: TracedTask, plan: Plan) -> StateSharding:
-    """The layouts under a plan. Raises `Error` if one does not fit."""
-    stacks = find_stacks(task.loss_graph(task.example, True))
-    return state_sharding(task, plan, {path: dim for s in stacks for path, dim in s.dims.items()})
-
-
 def review(task: TracedTask, plan: Plan) -> Plan:
     """`plan` with its notes, its table of variables and the model's fingerprint.
 
     Raises `Error` if the plan does not work for the task.
     """
-    layouts, placed = plan_sharding(task, plan), staging(task, plan)
+    layouts, placed = state_sharding(task, plan), staging(task, plan)
     holdings = _holdings(task, layouts, placed)
     notes = (*plan.notes, *_row_notes(task, plan), *layouts.notes, *_stage_notes(plan, placed))
     return plan.with_report(notes=notes, variables=holdings, fingerprint=task.fingerprint)

@@ -8,7 +8,10 @@ from meshwright.collector import collector_paused
 from meshwright.errors import Error
 from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
+from meshwright.hardware.targets import Target
 from meshwright.parallel.pipeline.staging import staging
+from meshwright.parallel.tensor.layouts import tensor_layouts
+from meshwright.planner.candidates import Candidates
 from meshwright.planner.choices import Choice, spaces
 from meshwright.planner.estimate.estimator import Estimator
 from meshwright.planner.estimate.footprint import Footprint
@@ -16,9 +19,11 @@ from meshwright.planner.estimate.rates import Rates
 from meshwright.planner.estimate.workload import Workload
 from meshwright.planner.pins import read_pins
 from meshwright.planner.ranking import Ranked, Ranking, Ties, why_it_lost
-from meshwright.planner.review import ORDERED, example_analysis, plan_sharding, review
+from meshwright.planner.review import ORDERED, example_analysis, review
 from meshwright.planner.shortage import shortage
 from meshwright.plans.plan import Plan
+from meshwright.plans.settings import settings_by_name
+from meshwright.sharding.layouts import LayoutMap
 from meshwright.task import Task, TracedTask, traced
 
 # A step with fewer operations than this is over in a millisecond or two under any plan.
@@ -49,14 +54,20 @@ def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
 class _Search:
     def __init__(self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any]) -> None:
         self._task, self._cluster, self._pins = task, cluster, pins
-        self._load = load = Workload(task, pins.get("layouts", {}))
+        self._load = load = Workload(task)
+        target, layouts = Target(cluster.platform, cluster.host_devices), pins.get("layouts", {})
+        self._candidates = Candidates(load, target, LayoutMap.of(layouts), pins.get("cuts", ()))
+        if pins.get("cuts"):  # Cuts that do not work are the user's error, on any cluster.
+            staging(task, Plan(**{k: v for k, v in pins.items() if k not in ("data", "tensor")}))
         self._tiny = load.operations < _TINY
         untimed = self._tiny and cluster.members
         speeds = presets.UNTIMED[cluster.platform] if untimed else cluster.speeds
         rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds)
-        self._estimator = Estimator(Footprint(load, self._pinned_starts()), rates)
+        self._estimator = Estimator(Footprint(load), rates)
         ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
-        self._ranking = Ranking(self._estimator, cluster.memory, None if self._tiny else ties)
+        self._ranking = Ranking(
+            self._candidates, self._estimator, cluster.memory, None if self._tiny else ties
+        )
 
     def plan(self) -> Plan:
         for space in spaces(self._load, self._pins, self._cluster.devices, self._widest):
@@ -66,11 +77,10 @@ class _Search:
             raise self._failure()
         winner, *others = ranked
         notes = [*self._order_notes(winner), *self._cautions(winner)]
-        alternatives = []
-        for other in others:
-            with contextlib.suppress(Error):  # Cuts that only an alternative needs may not work.
-                alternatives.append(self._plan(other, why_it_lost(other.estimate, winner.estimate)))
-        reports = tuple(each.report for each in alternatives)
+        reports = tuple(
+            self._plan(other, why_it_lost(other.estimate, winner.estimate)).report
+            for other in others
+        )
         return self._plan(winner, *notes).with_report(alternatives=reports)
 
     @property
@@ -78,29 +88,11 @@ class _Search:
         """The largest tensor degree that is worth a look: two usual hosts, or one large one."""
         return max(16, self._cluster.host_devices if self._cluster.platform == "gpu" else 0)
 
-    def _pinned_starts(self) -> tuple[int, ...] | None:
-        """The first segment of each piece. Raises `Error` if the pinned cuts do not work."""
-        if not self._pins.get("cuts"):
-            return None
-        draft = Plan(**{k: v for k, v in self._pins.items() if k not in ("data", "tensor")})
-        chain, pieces = self._load.chain, draft.stages * draft.chunks
-        starts = [0] + [len(chain.segments) - 1] * pieces
-        for part, (piece, *_) in staging(self._task, draft).partition.holders.items():
-            if part.path in self._load.loss.parameters and (spans := chain.read.get(part.path)):
-                first = min(spans[0].start + part.start, spans[0].stop - 1)
-                starts[piece] = min(starts[piece], first)
-        return tuple(min(starts[piece:]) for piece in range(pieces))
-
     def _plan(self, ranked: Ranked, *notes: str) -> Plan:
-        choice, segments = ranked.choice, self._load.chain.segments
-        derived = self._load.share(choice.tensor, choice.sequence_parallel).layouts
-        starts = self._estimator.footprint.starts(choice.stages * choice.chunks)
-        draft = Plan(
-            **choice._asdict(),
-            cuts=self._pins.get("cuts", [segments[start].name for start in starts[1:]]),
-            layouts={**self._load.pinned, **derived.layouts},
-        ).with_report(
-            notes=(*notes, *derived.notes),
+        step = self._candidates.step(ranked.choice)
+        derived = tensor_layouts(self._task, step.plan.tensor, self._candidates.pinned)
+        draft = Plan(**settings_by_name(step.plan)).with_report(
+            notes=(*notes, *derived.notes, *step.tensor.notes),
             estimate=ranked.estimate,
             device_ids=tuple(device.id for device in self._cluster.members),
             pinned=frozenset(self._pins),
@@ -144,10 +136,8 @@ class _Search:
     def _failure(self) -> Error:
         if self._ranking.smallest is not None:
             least: Choice = self._ranking.smallest[1]
-            return shortage(self._estimator, self._cluster, self._pins, least, self._widest)
-        choice, error = next(iter(self._ranking.errors.values()))
-        # This names the rule behind a layout that does not fit.
-        plan_sharding(
-            self._task, Plan(data=choice.data, tensor=choice.tensor, layouts=self._load.pinned)
-        )
+            return shortage(
+                self._candidates, self._estimator, self._cluster, self._pins, least, self._widest
+            )
+        error = next(iter(self._ranking.errors.values()))
         return Error(f"{error} The cluster has {self._cluster.devices} in all.")

@@ -6,9 +6,9 @@ from typing import Any
 
 from meshwright.errors import Error
 from meshwright.hardware.cluster import Cluster
+from meshwright.planner.candidates import Candidates
 from meshwright.planner.choices import Choice, spaces
 from meshwright.planner.estimate.estimator import Estimator
-from meshwright.planner.estimate.footprint import Footprint
 from meshwright.planner.pins import DEGREES
 from meshwright.planner.ranking import Ranking
 from meshwright.planner.review import example_analysis
@@ -21,10 +21,15 @@ _KEPT = ("microbatches", "layouts")
 
 
 def shortage(
-    estimator: Estimator, cluster: Cluster, pins: Mapping[str, Any], least: Choice, widest: int
+    candidates: Candidates,
+    estimator: Estimator,
+    cluster: Cluster,
+    pins: Mapping[str, Any],
+    least: Choice,
+    widest: int,
 ) -> Error:
     """`least` is the choice that needs the least memory."""
-    estimate = estimator.estimate(least)
+    estimate = estimator.estimate(candidates.step(least))
     fullest = max(estimate.memory, key=lambda stage: sum(stage.values()))
     kinds = sorted((kind for kind in fullest if fullest[kind]), key=lambda kind: -fullest[kind])
     names = {kind: kind if label(kind) == kind else f"{label(kind)} ({kind})" for kind in kinds}
@@ -35,7 +40,7 @@ def shortage(
         f"{_bytes(estimate.peak_bytes)} on each device, and each has {_bytes(cluster.memory)}.",
         f"That is with {_settings(least)}: {taken}.",
     ]
-    advice = _Advice(estimator, cluster, widest)
+    advice = _Advice(candidates, estimator, cluster, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
     analysis = example_analysis(estimator.load.task)
     if "microbatches" not in pins and (reason := analysis.reason or analysis.feedback):
@@ -60,13 +65,16 @@ def shortage(
 
 
 class _Advice:
-    def __init__(self, estimator: Estimator, cluster: Cluster, widest: int) -> None:
-        self._estimator = Estimator(Footprint(estimator.load), estimator.rates)
+    def __init__(
+        self, pinned: Candidates, estimator: Estimator, cluster: Cluster, widest: int
+    ) -> None:
+        self._candidates = Candidates(pinned.load, pinned.target, pinned.pinned)
+        self._estimator = estimator
         self._cluster, self._widest = cluster, widest
 
     def fitting(self, devices: int, pins: Mapping[str, Any]) -> Choice | None:
         """A choice that fits on so many devices."""
-        ranking = Ranking(self._estimator, self._cluster.memory, None)
+        ranking = Ranking(self._candidates, self._estimator, self._cluster.memory, None)
         for space in spaces(self._estimator.load, pins, devices, self._widest):
             tensors = range(space.tensors.start, self._widest + 1)
             frugal = dataclasses.replace(space, tensors=tensors, frugal=True)

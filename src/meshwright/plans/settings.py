@@ -90,7 +90,7 @@ def _cuts(name: str, value: object) -> tuple[str, ...]:
 
 
 def _layouts(name: str, value: Any) -> LayoutMap:
-    return value if type(value) is LayoutMap else LayoutMap(value)
+    return LayoutMap.of(value)
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import jax
 
-from meshwright.ir.rows.analysis import BatchAnalysis
+from meshwright.lowering.step import Step
 from meshwright.runtime.guard import Controls
 from meshwright.sharding.batches import BatchShape
 
@@ -66,8 +66,8 @@ class Engine(Protocol):
         Any thread may call this, unless an array spans processes: moving one launches a program.
         """
 
-    def program(self, analysis: BatchAnalysis, microbatches: int, *, train: bool) -> Program:
-        """Prepare to run a loss. It compiles on its first call."""
+    def program(self, step: Step) -> Program:
+        """Prepare to run a step of the engine's own plan. It compiles on its first call."""
 
 
 def step_key(seed: int, step: Any) -> jax.Array:

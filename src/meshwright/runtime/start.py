@@ -10,24 +10,26 @@ from jax.sharding import Mesh
 from meshwright.distributed.agreement import require_same
 from meshwright.distributed.tuning import keep_freed_memory
 from meshwright.errors import Error
+from meshwright.hardware.targets import Target
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph
-from meshwright.parallel.state import DATA, TENSOR
-from meshwright.planner.review import plan_sharding
+from meshwright.lowering.step import Step, lower
 from meshwright.plans.plan import Plan
-from meshwright.plans.settings import SETTINGS
+from meshwright.plans.settings import SETTINGS, Settings
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.guard import optimizer_graph
 from meshwright.runtime.pipeline.engine import Pipelined
 from meshwright.runtime.spmd.engine import SingleStage
+from meshwright.runtime.stages import Stages
 from meshwright.runtime.update import check_optimizer
+from meshwright.sharding.axes import AXIS_NAMES
 from meshwright.sharding.digests import summary
 from meshwright.sharding.topology import device_grid
 from meshwright.task import TracedTask
 from meshwright.variables.sources import constant_digests
 
 
-def start(task: TracedTask, plan: Plan) -> Engine:
+def start(task: TracedTask, plan: Plan) -> tuple[Engine, Target]:
     """Check the plan, then make the model's variables and the optimizer state."""
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
@@ -42,19 +44,20 @@ def start(task: TracedTask, plan: Plan) -> Engine:
             "differ. Call mw.plan on this task."
         )
     check_optimizer(task)
-    meshes = stage_meshes(plan)
-    sharding = plan_sharding(task, plan)
-    if meshes[0].devices.flat[0].platform == "cpu":
+    devices = _devices(plan)
+    step = lower(task, plan, Target.of(devices))
+    if step.target.platform == "cpu":
         keep_freed_memory()
-    if plan.stages * plan.chunks > 1 or plan.cuts:
-        return Pipelined(task, plan, sharding, meshes)
-    return SingleStage(task, plan, sharding, meshes[0])
+    return engine_for(step, Stages(stage_meshes(plan, devices), step.target)), step.target
 
 
-def stage_meshes(plan: Plan) -> list[Mesh]:
-    """Each stage's devices, along the data and tensor axes."""
-    grid = device_grid(_devices(plan), plan.stages, plan.data, plan.tensor)
-    return [Mesh(stage, (DATA, TENSOR)) for stage in grid]
+def engine_for(step: Step, stages: Stages) -> Engine:
+    return (Pipelined if step.staging.pipelined else SingleStage)(step, stages)
+
+
+def stage_meshes(plan: Settings, devices: Sequence[jax.Device]) -> list[Mesh]:
+    grid = device_grid(devices, plan.stages, plan.data, plan.tensor)
+    return [Mesh(stage, AXIS_NAMES) for stage in grid]
 
 
 def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
@@ -102,7 +105,7 @@ def _loss(task: TracedTask) -> Graph:
     return extract(loss.graph, loss.graph.inputs, [loss.loss])
 
 
-def _devices(plan: Plan) -> Sequence[Any]:
+def _devices(plan: Plan) -> Sequence[jax.Device]:
     """The devices that the plan was made for, or else the first ones."""
     by_id = {device.id: device for device in jax.devices()}
     ids = plan.report.device_ids

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from meshwright.errors import Error
+from meshwright.sharding.axes import ROWS
 from meshwright.sharding.lazy import LazyRows
 from meshwright.sharding.patterns import select
-from meshwright.sharding.placement import Array, is_key, place
+from meshwright.sharding.placement import Array, is_key
 from meshwright.spec import Spec
 
 
@@ -31,11 +31,10 @@ class Leaf:
         shape = tuple(rows if i == self.row_axis else n for i, n in enumerate(self.shape))
         return dataclasses.replace(self, shape=shape)
 
-    def layout(self, mesh: Mesh, axis: str) -> NamedSharding:
-        """Rows split over a mesh axis if it divides them, and otherwise whole on every device."""
-        if self.row_axis is None or self.shape[self.row_axis] % mesh.shape[axis]:
-            return NamedSharding(mesh, P())
-        return NamedSharding(mesh, P(*[None] * self.row_axis, axis))
+    def layout(self, mesh: Mesh) -> NamedSharding:
+        """Rows split among the replicas if those divide them, and otherwise whole."""
+        divides = self.row_axis is not None and self.shape[self.row_axis] % ROWS.size(mesh) == 0
+        return NamedSharding(mesh, ROWS.spec(self.row_axis if divides else None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,11 +84,6 @@ def read_batch(
         for path, array in zip(paths, arrays, strict=True)
     )
     return BatchShape(structure, leaves, _count_rows(leaves, row_axis)), arrays
-
-
-def place_leaf(leaf: Leaf, array: Array | LazyRows, mesh: Mesh, axis: str) -> jax.Array:
-    """Put one of a batch's arrays on a mesh. Every process passes the whole of it."""
-    return place(np.asarray(array) if leaf.weak else array, leaf.layout(mesh, axis))
 
 
 def _name(path: str) -> str:

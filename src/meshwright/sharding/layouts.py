@@ -42,12 +42,17 @@ class LayoutMap(Mapping[str, P]):
             elif dots := tuple(dot.start() for dot in re.finditer(r"\.", rule)):
                 self._dots.setdefault(len(rule), {})[dots] = None
 
+    @staticmethod
+    def of(rules: Mapping[str, P]) -> "LayoutMap":
+        """The rules as a `LayoutMap`, checked only if they are not one already."""
+        return rules if type(rules) is LayoutMap else LayoutMap(rules)
+
     def __getitem__(self, path: str) -> P:
-        rule = self._rule(path)
+        rule = self.rule(path)
         return P() if rule is None else self._rules[rule]
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and self._rule(path) is not None
+        return isinstance(path, str) and self.rule(path) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rules)
@@ -72,7 +77,8 @@ class LayoutMap(Mapping[str, P]):
         rules = ", ".join(f"{rule!r}: {describe(spec)}" for rule, spec in self._rules.items())
         return f"LayoutMap({{{rules}}})"
 
-    def _rule(self, path: str) -> str | None:
+    def rule(self, path: str) -> str | None:
+        """The pattern that decides a path's layout, if there is one."""
         if path in self._rules:
             return path
         dotted = (
@@ -94,11 +100,11 @@ class LayoutMap(Mapping[str, P]):
 
 def resolve(layouts: Mapping[str, P], shapes: Mapping[str, Shape], axes: AxisSizes) -> dict[str, P]:
     """The spec of each variable that a rule matches, checked against its shape and the mesh."""
-    rules = LayoutMap(layouts)
+    rules = LayoutMap.of(layouts)
     select([rule for rule in rules if rule not in shapes], shapes, "layouts")
     specs = {}
     for path, shape in shapes.items():
-        if (rule := rules._rule(path)) is not None:
+        if (rule := rules.rule(path)) is not None:
             specs[path] = rules[rule]
             check_fit(specs[path], shape, axes, path, rule)
     return specs

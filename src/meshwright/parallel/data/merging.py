@@ -6,30 +6,22 @@ its own, and each message costs milliseconds. These functions run under `shard_m
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh
 
-from meshwright.parallel.state import DATA, TENSOR
-
-
-def pays(mesh: Mesh) -> bool:
-    """Whether to merge. Arrays that are split over the tensor axis cannot be joined for free."""
-    devices = list(mesh.devices.flat)
-    crosses = len({device.process_index for device in devices}) > 1
-    return crosses and devices[0].platform == "cpu" and mesh.shape[TENSOR] == 1
+from meshwright.sharding.axes import STATE
 
 
-def reduce(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+def reduce(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
     """Sum each array over the replicas. Given a dim, each keeps only its part along it."""
-    count = lax.axis_size(DATA)
-    results: dict[int, Any] = {}
+    count = lax.axis_size(STATE.names)
+    results: dict[int, jax.Array] = {}
     for members in _by_type(arrays):
         blocks = [_blocks(arrays[i], dims[i], count) for i in members]
         # Gloo's all-to-all is faster than its own reductions.
-        summed = lax.all_to_all(jnp.concatenate(blocks, 1), DATA, 0, 0).sum(0)
+        summed = lax.all_to_all(jnp.concatenate(blocks, 1), STATE.names, 0, 0).sum(0)
         results.update(zip(members, _pieces(summed, [b.shape[1] for b in blocks]), strict=True))
     whole = [i for i, dim in enumerate(dims) if dim is None]
     results.update(zip(whole, gather([results[i] for i in whole], [0] * len(whole)), strict=True))
@@ -41,11 +33,11 @@ def reduce(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
     ]
 
 
-def gather(arrays: Sequence[Any], dims: Sequence[int]) -> list[Any]:
+def gather(arrays: Sequence[jax.Array], dims: Sequence[int]) -> list[jax.Array]:
     """Join the replicas' parts of each array along its dim."""
     results = {}
     for members in _by_type(arrays):
-        joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), DATA)
+        joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), STATE.names)
         for i, piece in zip(
             members, _pieces(joined, [arrays[i].size for i in members]), strict=True
         ):
@@ -55,12 +47,12 @@ def gather(arrays: Sequence[Any], dims: Sequence[int]) -> list[Any]:
     return [results[i] for i in range(len(arrays))]
 
 
-def _by_type(arrays: Sequence[Any]) -> list[list[int]]:
+def _by_type(arrays: Sequence[jax.Array]) -> list[list[int]]:
     types = dict.fromkeys(array.dtype for array in arrays)
     return [[i for i, array in enumerate(arrays) if array.dtype == dtype] for dtype in types]
 
 
-def _blocks(array: Any, dim: int | None, count: int) -> Any:
+def _blocks(array: jax.Array, dim: int | None, count: int) -> jax.Array:
     """The array as one row for each replica."""
     if dim is None:
         return jnp.pad(array.ravel(), (0, -array.size % count)).reshape(
@@ -70,5 +62,5 @@ def _blocks(array: Any, dim: int | None, count: int) -> Any:
     return jnp.moveaxis(array.reshape(shape), dim, 0).reshape(count, array.size // count)
 
 
-def _pieces(joined: Any, sizes: Sequence[int]) -> list[Any]:
+def _pieces(joined: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     return list(jnp.split(joined, list(itertools.accumulate(sizes))[:-1], axis=-1))

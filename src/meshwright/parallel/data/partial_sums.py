@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from meshwright.ir.interpreter import Interpreter
-from meshwright.parallel.data.split import PartialSum, Split
+from meshwright.parallel.data.split import PartialSum
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +31,18 @@ def groups(rows: int, microbatches: int, multiple: int = 1) -> list[Group]:
     return [Group(first, count, n, n + -n % multiple) for first, count, n in both if count and n]
 
 
-def deal(array: Any, dim: int, parts: Sequence[Group]) -> list[Any]:
-    """For each group, its micro-batches stacked on a new first dim. Number i has rows i, i+m..."""
+def deal(array: Array, dim: int, parts: Sequence[Group]) -> list[Array]:
+    """For each group, its micro-batches stacked on a new first dim. Number i has rows i, i+m...
+
+    >>> deal(np.arange(5), 0, groups(5, 2, multiple=2))
+    [array([[0, 2, 4, 4]]), array([[1, 3]])]
+    """
     count, longest = sum(group.count for group in parts), parts[0].rows
     array = lengthened(array, dim, count * longest)
     shape = (*array.shape[:dim], longest, count, *array.shape[dim + 1 :])
-    dealt = jnp.moveaxis(array.reshape(shape), dim + 1, 0)
-    stacks = (dealt[group.first : group.first + group.count] for group in parts)
-    return [
-        lengthened(jax.lax.slice_in_dim(stack, 0, group.rows, axis=dim + 1), dim + 1, group.padded)
-        for stack, group in zip(stacks, parts, strict=True)
-    ]
+    dealt = array.reshape(shape).transpose(dim + 1, *range(dim + 1), *range(dim + 2, len(shape)))
+    stacks = ((dealt[group.first : group.first + group.count], group) for group in parts)
+    return [lengthened(_part(x, dim + 1, slice(g.rows)), dim + 1, g.padded) for x, g in stacks]
 
 
 def wide(dtype: Any) -> Any:
@@ -55,7 +58,7 @@ def accumulated(so_far: jax.Array, gradient: jax.Array, overwritten: bool) -> ja
     return (jnp.maximum if overwritten else jnp.add)(so_far, gradient.astype(so_far.dtype))
 
 
-def as_share(partial: PartialSum, value: Any, rows: int) -> Any:
+def as_share(partial: PartialSum, value: jax.Array, rows: int) -> jax.Array:
     """A share of `rows` rows, with a new first dim: its rows, or else a single entry."""
     if partial.combine != "rows":
         return jnp.asarray(value)[None]
@@ -64,7 +67,7 @@ def as_share(partial: PartialSum, value: Any, rows: int) -> Any:
     return jnp.moveaxis(value.reshape(shape), dim + 1, 0)
 
 
-def combine(partial: PartialSum, stacks: Sequence[Any], parts: Sequence[Group]) -> Any:
+def combine(partial: PartialSum, stacks: Sequence[jax.Array], parts: Sequence[Group]) -> jax.Array:
     """The whole batch's value, from each group's shares stacked as `[micro-batch, share, ...]`."""
     if partial.combine == "rows":
         longest = parts[0].rows
@@ -77,57 +80,21 @@ def combine(partial: PartialSum, stacks: Sequence[Any], parts: Sequence[Group]) 
     if partial.combine == "only":
         return shares[0, 0]
     if partial.combine in ("max", "min"):
-        return getattr(shares, partial.combine)((0, 1))
+        return (jnp.max if partial.combine == "max" else jnp.min)(shares, (0, 1))
     value = shares.sum((0, 1), dtype=wide(shares.dtype))
     rounded = partial.combine == "mean" and not jnp.issubdtype(partial.value.dtype, jnp.inexact)
     return (jnp.round(value) if rounded else value).astype(partial.value.dtype)
 
 
-def cotangents(
-    split: Split, run: Interpreter, given: Sequence[Any], scale: jax.Array | None
-) -> list[Any]:
-    """The cotangent of each differentiated partial sum, times the loss scale if there is one.
-
-    `given` is the inputs and the counts.
-    """
-
-    def loss(varied: list[Any]) -> Any:
-        known = dict(zip(split.differentiated, varied, strict=True))
-        sums = [known.get(i, zeros[i]) for i in range(len(zeros))]
-        return _scaled(run(split.loss_tail, [*given, *sums])[0], scale)
-
-    zeros = [jnp.zeros(partial.value.shape, partial.value.dtype) for partial in split.partial_sums]
-    return list(jax.grad(loss)([zeros[i] for i in split.differentiated]))
+def _part(array: Array, dim: int, part: slice) -> Array:
+    return array[(slice(None),) * dim + (part,)]
 
 
-def finish(
-    split: Split,
-    run: Interpreter,
-    given: Sequence[Any],
-    sums: Sequence[Any],
-    wrt: Sequence[int],
-    scale: jax.Array | None,
-) -> tuple[list[Any], dict[int, Any]]:
-    """The loss and `aux`, and the gradient of the inputs at `wrt` that the tail itself reads."""
-    read = split.loss_tail.read()
-    direct = {i: given[i] for i in wrt if split.tail.inputs[i] in read}
-
-    def loss(varied: dict[int, Any]) -> Any:
-        inputs = [varied.get(i, x) for i, x in enumerate(given)]
-        return _scaled(run(split.loss_tail, [*inputs, *sums])[0], scale)
-
-    return run(split.tail, [*given, *sums]), jax.grad(loss)(direct) if direct else {}
-
-
-def _scaled(loss: Any, scale: jax.Array | None) -> Any:
-    return loss if scale is None else loss * scale
-
-
-def lengthened(array: Any, dim: int, length: int) -> Any:
+def lengthened(array: Array, dim: int, length: int) -> Array:
     """`array` with its last entry along a dim repeated as padding."""
-    spare = length - array.shape[dim]
+    spare, xp = length - array.shape[dim], np if isinstance(array, np.ndarray) else jnp
     if not spare:
         return array
-    last = jax.lax.slice_in_dim(array, array.shape[dim] - 1, None, axis=dim)
+    last = _part(array, dim, slice(-1, None))
     shape = (*array.shape[:dim], spare, *array.shape[dim + 1 :])
-    return jnp.concatenate([array, jnp.broadcast_to(last, shape)], dim)
+    return xp.concatenate([array, xp.broadcast_to(last, shape)], dim)  # type: ignore[no-any-return]

@@ -1,8 +1,9 @@
 """Data-parallel collectives under `shard_map`: gradient all-reduce or reduce-scatter, once a step.
 
-Sharded weights are all-gathered here too, as in ZeRO.
+Weights that ZeRO shards are all-gathered here too, unless `gathers.py` does so layer by layer.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,78 +15,91 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.parallel.data import merging
 from meshwright.parallel.data.partial_sums import wide
-from meshwright.parallel.state import DATA, TENSOR
-from meshwright.sharding.layouts import axes_of
+from meshwright.sharding.axes import ROWS, STATE, TENSOR
 
 
-def manual(
-    fn: Callable[..., Any], mesh: Mesh, in_specs: Sequence[Any], out_specs: Any
-) -> Callable[..., Any]:
-    """Run `fn(replica's number, *args)` on each replica. XLA keeps the tensor axis."""
-    mapped: Callable[..., Any] = jax.shard_map(
-        lambda numbers, *args: fn(numbers[0], *args),
-        mesh=mesh,
-        in_specs=(P(DATA), *in_specs),
-        out_specs=out_specs,
-        axis_names=frozenset([DATA] if mesh.shape[TENSOR] > 1 else mesh.axis_names),
-        check_vma=False,
-    )
-    return lambda *args: mapped(jnp.arange(mesh.shape[DATA], dtype=jnp.int32), *args)
+def manual_axes(mesh: Mesh) -> frozenset[str]:
+    """The axes of a replica's `shard_map`. XLA keeps the tensor axis, if that splits anything."""
+    return frozenset(ROWS.names if TENSOR.size(mesh) > 1 else mesh.axis_names)
 
 
-def rows_spec(dim: int | None) -> P:
-    """The layout that splits one dim, if any, among the replicas."""
-    return P() if dim is None else P(*[None] * dim, DATA)
+def shard_spec(spec: P) -> P:
+    """How a replica's `shard_map` takes or returns its shard of an array in this layout."""
+    return STATE.spec(STATE.own_dim(spec))
 
 
-def reduced_spec(spec: P) -> P:
-    """How `reduce_gradients` leaves a gradient split over the data axis."""
-    return rows_spec(_scattered_dim(spec))
+@dataclasses.dataclass(frozen=True)
+class Replicas:
+    """The replicas of one stage."""
+
+    mesh: Mesh
+    buckets: bool
+    """Whether a collective takes all arrays as one message."""
+
+    def manual(
+        self, fn: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any
+    ) -> Callable[..., Any]:
+        """Run `fn(replica's number, *args)` on each replica."""
+        mapped: Callable[..., Any] = jax.shard_map(
+            lambda numbers, *args: fn(numbers[0], *args),
+            mesh=self.mesh,
+            in_specs=(ROWS.spec(), *in_specs),
+            out_specs=out_specs,
+            axis_names=manual_axes(self.mesh),
+            check_vma=False,
+        )
+        return lambda *args: mapped(jnp.arange(ROWS.size(self.mesh), dtype=jnp.int32), *args)
+
+    def reduce(self, gradients: Sequence[jax.Array], specs: Sequence[P | None]) -> list[jax.Array]:
+        """Inside `manual`, the sums over the replicas. Each keeps only the part that it updates.
+
+        A gradient with no spec has been reduced already.
+        """
+        dims = {i: STATE.own_dim(spec) for i, spec in enumerate(specs) if spec is not None}
+        # XLA aborts on the all-reduce of a complex constant, such as an unused weight's gradient.
+        terms = [lax.optimization_barrier(g) if jnp.iscomplexobj(g) else g for g in gradients]
+        sums = (merging.reduce if self.buckets else _reduce)(
+            [terms[i] for i in dims], [*dims.values()]
+        )
+        return _replaced(gradients, dict(zip(dims, sums, strict=True)))
+
+    def gather(self, weights: Sequence[jax.Array], specs: Sequence[P]) -> list[jax.Array]:
+        """The weights, gathered here wherever XLA would be slow at it."""
+        if not (dims := self._bucket(specs)):
+            return list(weights)
+        in_specs = [[STATE.spec(dim) for dim in dims.values()]]
+        gather = self.manual(lambda _, x: merging.gather(x, list(dims.values())), in_specs, P())
+        return _replaced(weights, dict(zip(dims, gather([weights[i] for i in dims]), strict=True)))
+
+    def squares(self, arrays: Sequence[jax.Array], specs: Sequence[P]) -> jax.Array:
+        """`squares` of arrays in these layouts, with one collective for all that are sharded."""
+        if not (dims := self._bucket(specs)):
+            return squares(arrays)
+        in_specs = [[STATE.spec(dim) for dim in dims.values()]]
+        split = self.manual(lambda _, x: lax.psum(squares(x), STATE.names), in_specs, P())
+        rest = squares([array for i, array in enumerate(arrays) if i not in dims])
+        return jnp.add(split([arrays[i] for i in dims]), rest)
+
+    def _bucket(self, specs: Sequence[P]) -> dict[int, int]:
+        dims = enumerate(map(STATE.own_dim, specs if self.buckets else ()))
+        return {i: dim for i, dim in dims if dim is not None}
 
 
-def reduce_gradients(gradients: Sequence[Any], specs: Sequence[P], mesh: Mesh) -> list[Any]:
-    """Sum over the data axis under `shard_map`. A replica keeps only the part that it updates."""
-    dims = [_scattered_dim(spec) for spec in specs]
-    # XLA aborts on the all-reduce of a complex constant, such as an unused weight's gradient.
-    gradients = [lax.optimization_barrier(g) if jnp.iscomplexobj(g) else g for g in gradients]
-    if merging.pays(mesh):
-        return merging.reduce(gradients, dims)
-    pairs = list(zip(gradients, dims, strict=True))
-    whole = iter(lax.psum([gradient for gradient, dim in pairs if dim is None], DATA))
+def squares(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sum of the squares of all the elements."""
+    return jnp.asarray(sum(jnp.square(jnp.abs(x.astype(wide(x.dtype)))).sum() for x in arrays))
+
+
+def _reduce(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    pairs = list(zip(arrays, dims, strict=True))
+    whole = iter(lax.psum([array for array, dim in pairs if dim is None], ROWS.names))
     return [
         next(whole)
         if dim is None
-        else lax.psum_scatter(gradient, DATA, scatter_dimension=dim, tiled=True)
-        for gradient, dim in pairs
+        else lax.psum_scatter(array, STATE.names, scatter_dimension=dim, tiled=True)
+        for array, dim in pairs
     ]
 
 
-def gather_weights(weights: Sequence[Any], specs: Sequence[P], mesh: Mesh) -> list[Any]:
-    """The weights, gathered over the data axis here wherever XLA would be slow at it."""
-    dims = {i: dim for i, spec in enumerate(specs) if (dim := _scattered_dim(spec)) is not None}
-    if not dims or not merging.pays(mesh):
-        return list(weights)
-    in_specs = [[rows_spec(dim) for dim in dims.values()]]
-    gather = manual(lambda _, x: merging.gather(x, list(dims.values())), mesh, in_specs, P())
-    whole = dict(zip(dims, gather([weights[i] for i in dims]), strict=True))
-    return [whole.get(i, weight) for i, weight in enumerate(weights)]
-
-
-def squared_norm(arrays: Sequence[Any], specs: Sequence[P], mesh: Mesh) -> Any:
-    """`squares` of arrays in these layouts, with one collective for all that replicas share out."""
-    dims = {i: dim for i, spec in enumerate(specs) if (dim := _scattered_dim(spec)) is not None}
-    if not dims or not merging.pays(mesh):
-        return squares(arrays)
-    in_specs = [[rows_spec(dim) for dim in dims.values()]]
-    split = manual(lambda _, x: lax.psum(squares(x), DATA), mesh, in_specs, P())
-    rest = squares([array for i, array in enumerate(arrays) if i not in dims])
-    return split([arrays[i] for i in dims]) + rest
-
-
-def squares(arrays: Sequence[Any]) -> Any:
-    """The sum of the squares of all the elements."""
-    return sum(jnp.square(jnp.abs(array.astype(wide(array.dtype)))).sum() for array in arrays)
-
-
-def _scattered_dim(spec: P) -> int | None:
-    return next((i for i, entry in enumerate(axes_of(spec, 0)) if entry == (DATA,)), None)
+def _replaced(arrays: Sequence[jax.Array], new: dict[int, jax.Array]) -> list[jax.Array]:
+    return [new.get(i, array) for i, array in enumerate(arrays)]

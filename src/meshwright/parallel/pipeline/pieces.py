@@ -15,7 +15,7 @@ from meshwright.ir.graph import Graph, Op, Value, unique
 from meshwright.ir.layers import Backbone, rematerialize
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.slicing import Spans, in_parts
-from meshwright.ir.stacks import Stack, find_stacks
+from meshwright.ir.stacks import Stack, stacks_of
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -45,6 +45,23 @@ class Piece:
     written: tuple[Part, ...]
     """The state that it advances. Each piece that reads a counter advances its own copy."""
 
+    @property
+    def held(self) -> dict[Part, Value]:
+        """The input that stands for each part."""
+        return dict(zip(self.parts, self.graph.inputs, strict=False))
+
+    @property
+    def shares(self) -> dict[int, Value]:
+        """The output that stands for each result."""
+        return dict(zip(self.results, self.graph.outputs[len(self.sent) :], strict=False))
+
+
+def uncut(loss: LossGraph, graph: Graph) -> Piece:
+    """A graph that takes the loss's inputs first and gives its state last, as one piece."""
+    parts, written = (tuple(map(Part, paths)) for paths in (loss.paths, loss.changed))
+    given, results = range(len(graph.inputs) - len(parts)), range(len(graph.outputs) - len(written))
+    return Piece(graph, parts, tuple(given), (), (), tuple(results), written)
+
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
@@ -72,41 +89,38 @@ class Partition:
         return [part for p in self.example.paths for part in parts_of(p, self.spans.get(p))]
 
     @functools.cached_property
-    def example_pieces(self) -> list[Piece]:
-        """The pieces of the example's own graph. Raises `Error` if the cuts do not work."""
-        return self.pieces(self.example, self.example.graph, check=True)
-
-    @functools.cached_property
     def holders(self) -> dict[Part, list[int]]:
-        """The pieces that read each part. One that none reads goes with the part before it."""
+        """The pieces that read each part. One that none reads goes with the part before it.
+
+        Raises `Error` if the cuts do not work.
+        """
         if not self.cuts:
             return {part: [0] for part in self.parts}
-        readers: dict[Part, list[int]] = {part: [] for part in self.parts}
-        for index, piece in enumerate(self.example_pieces):
-            for part in dict.fromkeys((*piece.parts, *piece.written)):
-                readers[part].append(index)
+        backbone = self._example_backbone
+        starts = self._starts(backbone, check=True)
+        if any(first < start <= last for first, last in self._state_uses() for start in starts):
+            self.pieces(self.example, self.example.graph)  # This names the state at fault.
+        readers = {
+            part: sorted({bisect.bisect_right(starts, i) for i in backbone.readers.get(value, ())})
+            for part, value in zip(self.parts, backbone.graph.inputs, strict=False)
+        }
         last = [0]
         for part in self.parts:
             last = readers[part] = readers[part] or last[:1]
         return readers
 
-    def pieces(
-        self, loss: LossGraph, graph: Graph, remat: str = "none", *, check: bool = False
-    ) -> list[Piece]:
+    def pieces(self, loss: LossGraph, graph: Graph, remat: str = "none") -> list[Piece]:
         """Cut `loss.graph`, or a graph that takes its inputs first and gives its state last."""
-        backbone = self._backbone(loss, graph)
+        backbone = _backbone(loss, graph, self.spans)
         if remat != "none":
             backbone = dataclasses.replace(backbone, graph=rematerialize(backbone, remat))
         parts = dict(zip(backbone.graph.inputs, self.parts, strict=False))
         state = self._state(loss, backbone.graph)
-        return _Cutter(backbone, parts, self._starts(backbone, check), state).pieces()
+        return _Cutter(backbone, parts, self._starts(backbone, check=False), state).pieces()
 
     def misplaced(self) -> set[str]:
         """The cuts that leave a piece without parameters, or fall between two uses of state."""
-        backbone = self._backbone(self.example, self.example.graph)
-        old = dict(zip(self.parts, backbone.graph.inputs, strict=False))
-        state = self._state(self.example, backbone.graph)
-        uses = [span for part, new in state.items() if (span := backbone.uses(old[part], new))]
+        backbone, uses = self._example_backbone, self._state_uses()
         last = next((i for i, names in enumerate(backbone.first_reads) if names), 0)
         found = set()
         for cut, reader in zip(self.cuts, self._readers(backbone), strict=True):
@@ -123,22 +137,22 @@ class Partition:
         changed = [part for p in loss.changed for part in parts_of(p, self.spans.get(p))]
         return dict(zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True))
 
-    def _backbone(self, loss: LossGraph, graph: Graph) -> Backbone:
-        """The backbone in the order in which it is cut, with the stacks in parts."""
-        count = len(graph.outputs) - len(loss.changed)
-        graph = in_parts(
-            peel_state(loss, graph),
-            {i: self.spans.get(path) for i, path in enumerate(loss.paths)},
-            {count + i: self.spans.get(path) for i, path in enumerate(loss.changed)},
-        )
-        parts = dict(zip(graph.inputs, self.parts, strict=False))
-        names = {v: _name(part) for v, part in parts.items() if part.path in loss.parameters}
-        leaves = graph.inputs[len(parts) + 1 : len(parts) + 1 + len(loss.leaves)]
-        return Backbone(graph, names, leaves).in_depth_order()
+    def _state_uses(self) -> list[tuple[int, int]]:
+        """The stretches of the example's backbone that must each stay in one piece."""
+        backbone = self._example_backbone
+        old = dict(zip(self.parts, backbone.graph.inputs, strict=False))
+        state = self._state(self.example, backbone.graph)
+        return [span for part, new in state.items() if (span := backbone.uses(old[part], new))]
 
     @functools.cached_property
+    def _example_backbone(self) -> Backbone:
+        if self.spans:
+            return _backbone(self.example, self.example.graph, self.spans)
+        return depth_ordered(self.example)
+
+    @property
     def _stacks(self) -> list[Stack]:
-        return find_stacks(self.example)
+        return stacks_of(self.example)
 
     @functools.cached_property
     def _first_stack(self) -> dict[str, Stack]:
@@ -147,7 +161,7 @@ class Partition:
     @functools.cached_property
     def _under(self) -> dict[str, set[str]]:
         """The parameters at or below each path."""
-        return self.example.backbone().groups.named
+        return depth_ordered(self.example).groups.named
 
     def _part_after(self, path: str, steps: int) -> Part:
         """The part of a variable that its scan reads next after some steps."""
@@ -216,11 +230,33 @@ class Partition:
             )
 
 
+@functools.lru_cache(maxsize=8)
+def depth_ordered(loss: LossGraph) -> Backbone:
+    """A loss's backbone in the order in which it is cut."""
+    return _backbone(loss, loss.graph, {})
+
+
+def _backbone(loss: LossGraph, graph: Graph, spans: Mapping[str, Spans]) -> Backbone:
+    """That of a graph with the loss's inputs and state, with these stacks in parts."""
+    graph, count = _peel_state(loss, graph), len(graph.outputs) - len(loss.changed)
+    if spans:
+        graph = in_parts(
+            graph,
+            {i: spans.get(path) for i, path in enumerate(loss.paths)},
+            {count + i: spans.get(path) for i, path in enumerate(loss.changed)},
+        )
+    every = (part for path in loss.paths for part in parts_of(path, spans.get(path)))
+    parts = dict(zip(graph.inputs, every, strict=False))
+    names = {v: _name(part) for v, part in parts.items() if part.path in loss.parameters}
+    leaves = graph.inputs[len(parts) + 1 : len(parts) + 1 + len(loss.leaves)]
+    return Backbone(graph, names, leaves).in_depth_order()
+
+
 def _name(part: Part) -> str:
     return f"{part.path}[{part.start}]" if part.start else part.path
 
 
-def peel_state(loss: LossGraph, graph: Graph) -> Graph:
+def _peel_state(loss: LossGraph, graph: Graph) -> Graph:
     """Give what a scan computes without the batch, such as counters, a scan of its own."""
     from_batch = set(graph.inputs[len(loss.paths) + 1 : len(loss.graph.inputs)])
     ops, read = [], graph.read()

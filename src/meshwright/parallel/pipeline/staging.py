@@ -8,9 +8,9 @@ from meshwright import schedules
 from meshwright.errors import Error
 from meshwright.ir.slicing import Spans
 from meshwright.parallel.pipeline.pieces import Part, Partition, parts_of
-from meshwright.plans.plan import Plan
+from meshwright.plans.settings import Settings
 from meshwright.sharding.layouts import Shape
-from meshwright.task import TracedTask
+from meshwright.task import TracedTask, per_task
 from meshwright.variables.slots import Slot
 
 
@@ -24,17 +24,22 @@ class Held:
     stages: Sequence[int]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Staging:
     """A variable that several stages read is kept, and updated, on the first to read it."""
 
     task: TracedTask
     partition: Partition
-    stages: int
+    placement: tuple[int, ...]
+    """The stage that runs each piece."""
+
+    @property
+    def pipelined(self) -> bool:
+        return len(self.placement) > 1
 
     def readers(self, part: Part) -> list[int]:
         """The stages that read a part of a variable, starting with the one that keeps it."""
-        return list(dict.fromkeys(piece % self.stages for piece in self.partition.holders[part]))
+        return list(dict.fromkeys(self.placement[piece] for piece in self.partition.holders[part]))
 
     @functools.cached_property
     def variables(self) -> dict[str, Held]:
@@ -61,7 +66,7 @@ class Staging:
         return Held(None, [Part(slot.path)], [slot.shape], owner.stages[:1] if owner else [0])
 
 
-def staging(task: TracedTask, plan: Plan) -> Staging:
+def staging(task: TracedTask, plan: Settings) -> Staging:
     """Check a plan's cuts and schedule, and place the variables."""
     pieces = plan.stages * plan.chunks
     if len(plan.cuts) != pieces - 1:
@@ -69,15 +74,23 @@ def staging(task: TracedTask, plan: Plan) -> Staging:
             f"stages={plan.stages} and chunks={plan.chunks} make {pieces} pieces, which need "
             f"{pieces - 1} cuts, not {len(plan.cuts)}. Change the cuts, or let mw.plan choose them."
         )
-    schedule_of(plan, 1)
-    return _staging(task, tuple(plan.cuts), plan.stages)
+    if not isinstance(plan.schedule, str):
+        schedule_of(plan, 1)
+    return _staging(task, tuple(plan.cuts), placement_of(plan.schedule, plan.stages, plan.chunks))
 
 
-def schedule_of(plan: Plan, count: int) -> schedules.Schedule:
+@functools.lru_cache(maxsize=256)
+def placement_of(schedule: str | schedules.Schedule, stages: int, chunks: int) -> tuple[int, ...]:
+    """The stage that runs each piece."""
+    built = _built(schedule, stages, 1, chunks) if isinstance(schedule, str) else schedule
+    return tuple(map(built.stage_of, range(stages * chunks)))
+
+
+def schedule_of(plan: Settings, count: int) -> schedules.Schedule:
     """A plan's schedule, checked, for the first `count` of its micro-batches."""
     given = plan.schedule
     if isinstance(given, str):
-        return schedules.build(given, plan.stages, count, plan.chunks)
+        return _built(given, plan.stages, count, plan.chunks)
     for name in ("stages", "chunks", "microbatches"):
         if getattr(given, name) != getattr(plan, name):
             raise Error(
@@ -88,8 +101,11 @@ def schedule_of(plan: Plan, count: int) -> schedules.Schedule:
     return given.first(count)
 
 
-@functools.lru_cache(maxsize=8)
-def _staging(task: TracedTask, cuts: tuple[str, ...], stages: int) -> Staging:
-    found = Staging(task, Partition(task.loss_graph(task.example, True), cuts), stages)
-    _ = found.variables
-    return found
+_built = functools.lru_cache(maxsize=64)(schedules.build)
+
+
+@per_task
+def _staging(task: TracedTask, cuts: tuple[str, ...], placement: tuple[int, ...]) -> Staging:
+    partition = Partition(task.loss_graph(task.example, True), cuts)
+    _ = partition.holders
+    return Staging(task, partition, placement)

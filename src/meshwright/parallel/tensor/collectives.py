@@ -4,6 +4,7 @@ They take the place of Megatron-LM's column-parallel and row-parallel linear lay
 vocabulary-parallel embedding.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +17,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.interpreter import Apply
+from meshwright.ir.interpreter import Apply, apply
 from meshwright.ir.layers import SUMMED
-from meshwright.parallel.state import DATA, TENSOR
+from meshwright.sharding.axes import ROWS, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +28,12 @@ class TensorAxis:
 
     mesh: Mesh
     manual: bool
-    apply: Apply
+    apply: Apply = apply
     """Runs a matmul."""
 
     @property
     def size(self) -> int:
-        return int(self.mesh.shape[TENSOR])
+        return TENSOR.size(self.mesh)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -40,27 +41,30 @@ class TensorAxis:
 
         With an axis left to it, XLA's CPU backend (in JAX 0.10.2) aborts on a sum in bfloat16.
         """
-        return (TENSOR,) if self.manual else (DATA, TENSOR)
+        return TENSOR.names if self.manual else tuple(self.mesh.axis_names)
 
-    def scatter(self, term: Any, dim: int) -> Any:
+    def scatter(self, term: jax.Array, dim: int) -> Any:
         """Inside `each`, this device's part of the sum of all devices' terms."""
         return lax.psum_scatter(term, self.names, scatter_dimension=dim, tiled=True)
 
-    def run(self, op: Op, args: Sequence[Any]) -> list[Any]:
+    def run(self, op: Op, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Run one of `COLLECTIVES`."""
-        if not self.manual:
-            return COLLECTIVES[op.name](self, op, *args)
-        # A pipeline traces a replica's work before it enters the replica's `shard_map`.
-        whole = self.mesh.abstract_mesh
-        with jax.sharding.use_abstract_mesh(whole.update_axis_types({DATA: AxisType.Manual})):
+        with self.context():
             return COLLECTIVES[op.name](self, op, *args)
 
-    def lay_out(self, array: Any, dim: int | None, like: Value) -> Any:
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """A replica's work may be traced before it enters the replica's `shard_map`."""
+        if not self.manual:
+            return contextlib.nullcontext()
+        types = dict.fromkeys(ROWS.names, AxisType.Manual)
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh.update_axis_types(types))
+
+    def lay_out(self, array: jax.Array, dim: int | None, like: Value) -> Any:
         """Split an array along `dim` alone. Where XLA splits the rows too, they are left to it."""
-        entries: list[Any] = [TENSOR if i == dim else None for i in range(array.ndim)]
+        entries: list[Any] = [TENSOR.names if i == dim else None for i in range(array.ndim)]
         if self.manual:
             return lax.with_sharding_constraint(array, P(*entries))
-        if self.mesh.shape[DATA] > 1 and entries:
+        if ROWS.size(self.mesh) > 1 and entries:
             if like.row_dim is not None and like.row_dim == dim:
                 return array
             rows = like.row_dim or 0
@@ -72,6 +76,12 @@ class TensorAxis:
     ) -> Callable[..., Any]:
         """`fn` on each device's parts, given the split dims of its inputs and of its result."""
         *given, made = (P() if i is None else P(*[None] * i, self.names) for i in (*inputs, output))
+        return self.shard_map(fn, given, made)
+
+    def shard_map(
+        self, fn: Callable[..., Any], given: Sequence[P], made: Any
+    ) -> Callable[..., Any]:
+        """`fn` with every axis manual."""
         return jax.shard_map(
             fn,
             mesh=None if self.manual else self.mesh,
@@ -82,34 +92,34 @@ class TensorAxis:
         )
 
 
-def _relayout(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+def _relayout(axis: TensorAxis, op: Op, array: jax.Array) -> list[jax.Array]:
     # With both layouts given, XLA cannot move the collective to where the array is larger.
     for along in dict.fromkeys((op.params["source"], op.params["target"])):
         array = axis.lay_out(array, along, op.inputs[0])
     return [array]
 
 
-def _gather_copies(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+def _gather_copies(axis: TensorAxis, op: Op, array: jax.Array) -> list[jax.Array]:
     source = op.params["source"]
     if source is None or array.shape[source] % axis.size:
         copies = jnp.broadcast_to(axis.lay_out(array, None, op.inputs[0]), op.outputs[0].shape)
         return [axis.lay_out(copies, 0, op.outputs[0])]
 
-    def gather(part: Any) -> Any:
+    def gather(part: jax.Array) -> Any:
         return lax.all_gather(part, axis.names, axis=source, tiled=True)[None]
 
     return [axis.each(gather, [source], 0)(array)]
 
 
-def _own_copy(axis: TensorAxis, op: Op, copies: Any) -> list[Any]:
+def _own_copy(axis: TensorAxis, op: Op, copies: jax.Array) -> list[jax.Array]:
     return [axis.each(lambda x: x[0], [0], None)(copies)]
 
 
-def _local_matmul(axis: TensorAxis, op: Op, *args: Any) -> list[Any]:
+def _local_matmul(axis: TensorAxis, op: Op, *args: jax.Array) -> list[jax.Array]:
     work, weight, target = (op.params[key] for key in ("work", "weight", "target"))
     copied = work.inputs[1 - weight] is None
 
-    def matmul(*parts: Any) -> Any:
+    def matmul(*parts: jax.Array) -> Any:
         own = [x[0] if copied and i != weight else x for i, x in enumerate(parts)]
         (result,) = axis.apply(op.params["op"], own)
         if work.partial:
@@ -127,11 +137,13 @@ def _local_matmul(axis: TensorAxis, op: Op, *args: Any) -> list[Any]:
     return [lax.slice_in_dim(result, 0, op.outputs[0].shape[target], axis=target)]
 
 
-def _local_lookup(axis: TensorAxis, op: Op, table: Any, indices: Any) -> list[Any]:
+def _local_lookup(
+    axis: TensorAxis, op: Op, table: jax.Array, indices: jax.Array
+) -> list[jax.Array]:
     along, target, gather = op.params["stored"], op.params["target"], op.params["op"]
     entries = table.shape[along] // axis.size
 
-    def look_up(number: Any, part: Any, indices: Any) -> Any:
+    def look_up(number: jax.Array, part: jax.Array, indices: jax.Array) -> Any:
         # An index outside the table goes to the device at that end, and is treated as before.
         mine = jnp.clip(indices // entries, 0, axis.size - 1) == number[0]
         (found,) = axis.apply(gather, [part, jnp.where(mine, indices - number[0] * entries, 0)])
@@ -142,13 +154,13 @@ def _local_lookup(axis: TensorAxis, op: Op, table: Any, indices: Any) -> list[An
     return [each(jnp.arange(axis.size), table, indices.astype(int))]
 
 
-def _padded(array: Any, along: int | None, parts: int) -> Any:
+def _padded(array: jax.Array, along: int | None, parts: int) -> Any:
     if along is None or array.shape[along] % parts == 0:
         return array
     return jnp.pad(array, [(0, -n % parts * (i == along)) for i, n in enumerate(array.shape)])
 
 
-def _regroup(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+def _regroup(axis: TensorAxis, op: Op, array: jax.Array) -> list[jax.Array]:
     """Reorder while the array is split along another dim: two all-to-alls, and no gather."""
     along, like = op.params["dim"], op.inputs[0]
     fits = [i for i, n in enumerate(array.shape) if i != along and n % axis.size == 0]
@@ -159,7 +171,7 @@ def _regroup(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
     return [axis.lay_out(axis.lay_out(array.reshape(like.shape), other, like), along, like)]
 
 
-def _take_parts(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
+def _take_parts(axis: TensorAxis, op: Op, array: jax.Array) -> list[jax.Array]:
     along, spans = op.params["cut"].dim, op.params["cut"].spans
     shares = _by_device(array, along, axis.size)
     parts = [
@@ -171,7 +183,7 @@ def _take_parts(axis: TensorAxis, op: Op, array: Any) -> list[Any]:
     return [part.reshape(value.shape) for part, value in zip(parts, op.outputs, strict=True)]
 
 
-def _by_device(array: Any, along: int, parts: int) -> Any:
+def _by_device(array: jax.Array, along: int, parts: int) -> Any:
     shape = array.shape
     return array.reshape(*shape[:along], parts, shape[along] // parts, *shape[along + 1 :])
 

@@ -1,27 +1,15 @@
 """Peak memory on each stage: weights, gradients, optimizer state and residuals in flight."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from meshwright.planner.choices import Choice
-from meshwright.planner.cuts import choose_cuts
-from meshwright.planner.estimate.holdings import Holdings, Sizes
-from meshwright.planner.estimate.pacing import Pipeline
-from meshwright.planner.estimate.workload import Array, Workload
-from meshwright.sharding.layouts import resolve
-
-
-class Held(NamedTuple):
-    """What the variables take under some cuts."""
-
-    pieces: Sizes
-    stages: Sizes
-    copies: Sizes
-    """For each stage, those that it reads and another keeps."""
-    layer: Sizes
-    """For each stage, the most of any one layer."""
+from meshwright.lowering.step import Step
+from meshwright.planner.estimate.pacing import Pipeline, by_stage
+from meshwright.planner.estimate.state import StateBytes
+from meshwright.planner.estimate.workload import Array, Share, Workload
 
 
 class Activations(NamedTuple):
@@ -36,97 +24,55 @@ class Activations(NamedTuple):
 
 
 class Footprint:
-    """Works out any number of choices for one task, and shares all that they have in common."""
+    """Works out any number of one task's steps, and shares all that they have in common."""
 
-    def __init__(self, load: Workload, starts: tuple[int, ...] | None = None) -> None:
-        """`starts` gives the first segment of each piece, if the cuts are pinned."""
-        self.load, self._pinned_starts = load, starts
-        self.starts = functools.cache(self._starts)
-        self._holdings: dict[int, Holdings] = {}
-        self._held = functools.cache(self._held_of)
+    def __init__(self, load: Workload) -> None:
+        self.load, self.state = load, StateBytes(load)
         self._amounts = functools.cache(self._amounts_of)
 
-    def pipeline(self, choice: Choice) -> Pipeline:
-        """The schedule, without the micro-batches that would be empty."""
-        count = min(choice.microbatches, self.load.task.example.rows)
-        return Pipeline(choice.schedule, choice.stages, count, choice.chunks)
+    def activations(self, step: Step) -> Activations:
+        share, starts = self.load.share(step.tensor), self.state.held(step).starts
+        amounts = self._amounts(share, step.plan.remat, starts, step.staging.placement)
+        return Activations(*(fixed + row_share(step) * scaled for fixed, scaled in amounts))
 
-    def share(self, choice: Choice) -> float:
-        """The part of the example's rows that a replica runs at once, with any padding."""
-        rows = self.load.task.example.rows
-        return -(-rows // (choice.microbatches * choice.data)) / rows
-
-    def held(self, choice: Choice) -> Held:
-        """Raises `Error` if the layouts or the cuts cannot work."""
-        if choice.tensor not in self._holdings:
-            load, model = self.load, self.load.task.abstract_model
-            shapes = {path: array.shape for path, array in model.shapes.items()}
-            pinned = resolve(load.pinned, shapes, {"data": 1, "tensor": 1})
-            derived = load.share(choice.tensor, choice.sequence_parallel).layouts.layouts
-            self._holdings[choice.tensor] = Holdings(load, {**derived, **model.layouts, **pinned})
-        return self._held(choice.data, choice.tensor, choice.stages, choice.chunks, choice.shard)
-
-    def activations(self, choice: Choice) -> Activations:
-        layouts = (choice.tensor, choice.sequence_parallel, choice.remat)
-        amounts, share = self._amounts(*layouts, choice.stages, choice.chunks), self.share(choice)
-        return Activations(*(fixed + share * scaled for fixed, scaled in amounts))
-
-    def rough_peak(self, choice: Choice) -> float:
+    def rough_peak(self, step: Step) -> float:
         """The bytes on the fullest stage, with a formula for the micro-batches in flight."""
-        in_flight = self.pipeline(choice).rough_held(self.activations(choice).residuals)
-        return float(np.sum([*self.by_kind(choice, in_flight).values()], 0).max())
+        in_flight = Pipeline.of(step).rough_held(self.activations(step).residuals)
+        return float(np.sum([*self.by_kind(step, in_flight).values()], 0).max())
 
-    def by_kind(self, choice: Choice, in_flight: Array) -> dict[str, Array]:
+    def by_kind(self, step: Step, in_flight: Array) -> dict[str, Array]:
         """Each stage's bytes, given those that its micro-batches in flight keep."""
-        _, own, copies, layer = self.held(choice)
-        _, working, handed = self.activations(choice)
-        pipeline, stage = self.pipeline(choice), np.arange(choice.stages)
-        if pipeline.splits:
-            in_flight = in_flight + handed * np.minimum(stage + 1, pipeline.microbatches)
-        if choice.regather:
-            gradients = own.reduced + copies.reduced
-            # One layer is in use while the next is gathered.
-            gathered = np.minimum(2 * layer.read, own.read + copies.read) * (choice.data > 1)
-        else:
-            gradients = own.sums + copies.sums
-            gathered = own.whole + own.cast + copies.whole + copies.cast
-        adds_up = pipeline.microbatches > 1 or choice.regather
+        _, _, own, copies, layer = self.state.held(step)
+        _, working, handed = self.activations(step)
+        count, stage = step.microbatches.count, np.arange(step.plan.stages)
+        if Pipeline.of(step).splits:
+            in_flight = in_flight + handed * np.minimum(stage + 1, count)
+        # One layer is in use while the next is gathered.
+        regathered = np.minimum(2 * layer.regathered, own.regathered + copies.regathered)
         return {
             "weights": own.weights + copies.weights,
-            "gradients": gradients,
-            "slots": own.slots + self._holdings[choice.tensor].loose * (stage == 0),
+            "gradients": own.sums + copies.sums,
+            "slots": own.slots + self.state.loose * (stage == 0),
             "activations": in_flight,
-            "gathered": gathered,
-            "working": working + layer.fresh * adds_up,
+            "gathered": own.copies + copies.copies + regathered,
+            "working": working + np.maximum(layer.fresh * (count > 1), layer.scattered),
         }
 
-    def _starts(self, pieces: int) -> tuple[int, ...]:
-        return self._pinned_starts or (0, *choose_cuts(self.load.chain, pieces))
-
-    def _held_of(self, data: int, tensor: int, stages: int, chunks: int, shard: str) -> Held:
-        holdings, starts = self._holdings[tensor], self.starts(stages * chunks)
-        segments = np.array(holdings.segments(data, tensor, shard))
-        pieces = np.add.reduceat(segments, starts, -1)
-        return Held(
-            Sizes(*pieces),
-            Sizes(*pieces.reshape(-1, chunks, stages).sum(1)),
-            holdings.copies(data, tensor, shard, starts, stages),
-            Sizes(*self._largest(self.load.by_layer(segments), stages, chunks)),
-        )
-
     def _amounts_of(
-        self, tensor: int, sequence_parallel: bool, remat: str, stages: int, chunks: int
+        self, share: Share, remat: str, starts: Sequence[int], placement: Sequence[int]
     ) -> Activations:
         """The same, with an `Amount` in place of each figure."""
-        share, starts = self.load.share(tensor, sequence_parallel), self.starts(stages * chunks)
         # A value and its gradient, and all that a recomputed layer keeps while it runs backward.
-        recomputed = self.load.by_layer(share.activations("none")) * (remat != "none")
+        recomputed = self.load.by_layer(share.activations("none", False)) * (remat != "none")
+        working = np.maximum.reduceat(2 * share.largest + recomputed, starts, -1)
         return Activations(
-            np.add.reduceat(share.activations(remat), starts, -1),
-            self._largest(2 * share.largest + recomputed, stages, chunks),
-            np.add.reduceat(share.handed, starts, -1).reshape(2, chunks, stages).sum(1),
+            np.add.reduceat(share.activations(remat, len(placement) > 1), starts, -1),
+            by_stage(working, placement, np.maximum),
+            by_stage(np.add.reduceat(share.handed, starts, -1), placement),
         )
 
-    def _largest(self, segments: Array, stages: int, chunks: int) -> Array:
-        pieces = np.maximum.reduceat(segments, self.starts(stages * chunks), -1)
-        return np.asarray(pieces.reshape(*pieces.shape[:-1], chunks, stages).max(-2))
+
+def row_share(step: Step) -> float:
+    """The part of the example's rows that a replica runs at once, with any padding."""
+    rows = step.microbatches
+    return -(-rows.groups[0].rows // rows.replicas) / step.loss.batch.rows

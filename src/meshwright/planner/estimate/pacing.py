@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from meshwright import schedules
+from meshwright.lowering.step import Step
+from meshwright.parallel.pipeline.staging import placement_of
 from meshwright.planner.estimate.workload import Array
 
 
@@ -18,6 +21,10 @@ class Pipeline:
     microbatches: int
     chunks: int
 
+    @classmethod
+    def of(cls, step: Step) -> "Pipeline":
+        return cls(step.plan.schedule, step.plan.stages, step.microbatches.count, step.plan.chunks)
+
     @property
     def splits(self) -> bool:
         """Whether it puts off the weights' gradients."""
@@ -27,7 +34,7 @@ class Pipeline:
 
     def by_stage(self, pieces: Array) -> Array:
         """The sums over each stage's pieces, along the last dim."""
-        return np.asarray(pieces.reshape(*pieces.shape[:-1], self.chunks, self.stages).sum(-2))
+        return by_stage(pieces, placement_of(self.schedule, self.stages, self.chunks))
 
     def rough_makespan(self, passes: Array, transfers: Array) -> float:
         """`passes` holds each piece's forward, backward and weights seconds."""
@@ -78,6 +85,16 @@ class Pipeline:
         if isinstance(self.schedule, str):
             return schedules.build(self.schedule, self.stages, count, self.chunks)
         return self.schedule.first(count)
+
+
+def by_stage(pieces: Array, placement: Sequence[int], combine: np.ufunc = np.add) -> Array:
+    """Figures for each piece, along the last dim, combined for each stage."""
+    return np.asarray(combine.reduce(pieces[..., _members(tuple(placement))], -1))
+
+
+@functools.cache
+def _members(placement: tuple[int, ...]) -> Array:
+    return np.argsort(placement, kind="stable").reshape(max(placement) + 1, -1)
 
 
 @functools.cache

@@ -4,18 +4,17 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.sharding import PartitionSpec as P
 
 from meshwright.cost.activations import Residual, residuals_of
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import Counter
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import rematerialize
-from meshwright.parallel.tensor.layouts import TensorLayouts, tensor_layouts
+from meshwright.parallel.tensor.layouts import TensorSplit
 from meshwright.parallel.tensor.propagation import Collective
 from meshwright.planner.cuts import chain_of
 from meshwright.planner.estimate.kernels import SIDES, Work, works
@@ -62,8 +61,8 @@ class Table:
 class Workload:
     """A task's loss, read once for all the plans that are tried."""
 
-    def __init__(self, task: TracedTask, pinned: Mapping[str, P]) -> None:
-        self.task, self.pinned = task, pinned
+    def __init__(self, task: TracedTask) -> None:
+        self.task = task
         self.loss = task.loss_graph(task.example, True)
         self.chain = chain_of(self.loss)
         self.backward = functools.cache(self._backward)
@@ -116,9 +115,9 @@ class Workload:
         trained = [loss.variables[path] for path in loss.trained]
         return reverse(rematerialize(loss.backbone(), remat), trained, [loss.loss])
 
-    def _residuals(self, remat: str) -> list[tuple[Residual, range]]:
+    def _residuals(self, remat: str, apart: bool) -> list[tuple[Residual, range]]:
         made, found = self.chain.made, []
-        for item in residuals_of(self.backward(remat), self.loss.leaves, Counter()):
+        for item in residuals_of(self.backward(remat), self.loss.leaves, Counter(), apart):
             near = (*(item.ops[0].outputs if item.ops else ()), item.value)
             found.append((item, next((made[v] for v in near if v in made), range(1))))
         return found
@@ -139,12 +138,9 @@ class Workload:
 class Share:
     """One device's part of a workload, under one tensor degree."""
 
-    def __init__(self, workload: Workload, tensor: int, sequence_parallel: bool) -> None:
-        self._load, self._tensor = workload, tensor
+    def __init__(self, workload: Workload, layouts: TensorSplit) -> None:
+        self._load, self.layouts, self._tensor = workload, layouts, layouts.degree
         self._segments = len(workload.chain.segments)
-        self.layouts: TensorLayouts = tensor_layouts(
-            workload.task, tensor, workload.pinned, sequence_parallel
-        )
         self.kernels = functools.cache(self._kernels)
         self.collectives = functools.cache(self._collectives)
         self.activations = functools.cache(self._activations)
@@ -176,12 +172,12 @@ class Share:
                 found[work.span.start : work.span.stop] += np.multiply(size, work.times)
         return found.T
 
-    def _activations(self, remat: str) -> Array:
+    def _activations(self, remat: str, apart: bool) -> Array:
         """For each segment, the `Amount` that it keeps for the backward pass."""
         # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
         gathered = {x.value for x in self._gathers} if remat == "none" else set()
         found = np.zeros((self._segments, 2))
-        for item, span in self._load.residuals(remat):
+        for item, span in self._load.residuals(remat, apart):
             copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
             found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
         return found.T

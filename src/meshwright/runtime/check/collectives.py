@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.parallel.state import DATA, TENSOR
+from meshwright.sharding.axes import AXIS_NAMES
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
@@ -65,7 +65,7 @@ def _axis(line: str, tensor: int) -> str:
     """The mesh axes along which the devices of a group differ."""
     groups = [np.divmod(group, tensor) for group in _groups(line)]
     crossed = [any(len(set(group[i])) > 1 for group in groups) for i in range(2)]
-    return ", ".join(name for name, used in zip((DATA, TENSOR), crossed, strict=True) if used)
+    return ", ".join(name for name, used in zip(AXIS_NAMES, crossed, strict=True) if used)
 
 
 def _groups(line: str) -> Iterator[np.ndarray]:

@@ -6,53 +6,47 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.ir.slicing import in_parts
-from meshwright.parallel.pipeline.staging import Held, staging
+from meshwright.lowering.step import Step
+from meshwright.parallel.pipeline.staging import Held
 from meshwright.parallel.state import StateSharding
-from meshwright.plans.plan import Plan
 from meshwright.runtime.engine import Placed, Portion, Program
 from meshwright.runtime.pipeline.across import Argument, Pipeline, across
 from meshwright.runtime.pipeline.executor import execute
 from meshwright.runtime.pipeline.holdings import Holdings
 from meshwright.runtime.pipeline.prepared import Prepared
-from meshwright.runtime.pipeline.stages import Stages
+from meshwright.runtime.stages import Stages
 from meshwright.runtime.update import initial_slots
 from meshwright.sharding.batches import BatchShape
 from meshwright.sharding.layouts import axes_of, check_fit, spec_of
 from meshwright.sharding.lazy import LazyRows
 from meshwright.sharding.placement import is_key, to_host
-from meshwright.task import TracedTask
-from meshwright.variables.abstract_model import materialize
 
 
 class Pipelined:
     """The `Engine` of a plan with several pieces."""
 
-    def __init__(
-        self, task: TracedTask, plan: Plan, sharding: StateSharding, meshes: Sequence[Mesh]
-    ) -> None:
-        placed, stages = staging(task, plan), Stages(meshes)
+    def __init__(self, step: Step, stages: Stages) -> None:
+        task, placed, sharding = step.task, step.staging, step.sharding
         for path, held in placed.variables.items():
             _check_parts(path, held, sharding)
         self.variables = Holdings(placed.variables, sharding.variables, stages)
         pairs = zip(placed.slots.items(), sharding.slots, strict=True)
-        specs = {path: for_parts(spec, held) for (path, held), spec in pairs}
+        specs = {path: _for_parts(spec, held) for (path, held), spec in pairs}
         self.slots = Holdings(placed.slots, specs, stages)
-        self._pipeline = Pipeline(
-            task, plan, sharding, placed.partition, stages, self.variables, self.slots
-        )
+        last_kept = stages.place(np.ones((), bool), stages.layout(0))
+        self._pipeline = Pipeline(stages, self.variables, self.slots, last_kept)
 
         spans = dict(enumerate(held.spans for held in placed.variables.values()))
         graph = in_parts(task.abstract_model.graph, {}, spans)
         parts = self.variables.of(list(self.variables))
         layouts = [stages.layout(*self.variables.target(part)) for part in parts]
-        self.variables.write(parts, materialize(graph, graph.outputs, layouts))
+        self.variables.write(parts, stages.create(graph, layouts))
 
         first_slots = across(
+            "optimizer state",
             lambda weights: initial_slots(task, weights),
             [Argument.stored(self.variables, task.trained, task.abstract_model.shapes)],
             [(self.slots, path) for path in self.slots],
@@ -76,8 +70,8 @@ class Pipelined:
             shape, [_on_host(x, leaf.dtype) for x, leaf in zip(leaves, shape.leaves, strict=True)]
         )
 
-    def program(self, analysis: BatchAnalysis, microbatches: int, *, train: bool) -> Program:
-        return functools.partial(execute, Prepared(self._pipeline, analysis, microbatches, train))
+    def program(self, step: Step) -> Program:
+        return functools.partial(execute, Prepared(self._pipeline, step))
 
 
 def _check_parts(path: str, held: Held, sharding: StateSharding) -> None:
@@ -87,7 +81,7 @@ def _check_parts(path: str, held: Held, sharding: StateSharding) -> None:
             check_fit(sharding.variables[path], shape, sharding.axes, f"{path}[{start}:{stop}]")
 
 
-def for_parts(spec: P, held: Held) -> P:
+def _for_parts(spec: P, held: Held) -> P:
     """The layout of optimizer state, less any split of the dim that the stages share out."""
     if held.spans is None:
         return spec

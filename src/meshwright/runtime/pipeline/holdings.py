@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Held
 from meshwright.runtime.engine import Portion
-from meshwright.runtime.pipeline.stages import Stages
+from meshwright.runtime.stages import Stages
 from meshwright.sharding.layouts import axes_of, spec_of
 from meshwright.sharding.placement import local_copy
 

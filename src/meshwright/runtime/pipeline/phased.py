@@ -12,8 +12,8 @@ from meshwright.ir.graph import Graph, Value
 from meshwright.ir.interpreter import large_constants
 from meshwright.lowering.ops import Lowering
 from meshwright.parallel.pipeline.phases import Phase, into_phases
-from meshwright.runtime.pipeline.stages import Stages, stage_jit
-from meshwright.sharding.placement import is_key, place
+from meshwright.runtime.stages import Stages
+from meshwright.sharding.placement import is_key
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +42,7 @@ class Phased:
 
     def __init__(
         self,
+        name: str,
         graph: Graph,
         homes: Sequence[int | None],
         targets: Sequence[tuple[int, P]],
@@ -49,7 +50,7 @@ class Phased:
         donated: Mapping[int, int],
     ) -> None:
         self._inputs = list(zip(graph.inputs, homes, strict=True))
-        self._targets, self._stages = targets, stages
+        self._name, self._targets, self._stages = name, targets, stages
         phases = into_phases(graph, homes, [stage for stage, _ in targets])
         pairs = [(p, v, s) for p in phases for v, s in zip(p.graph.inputs, p.sources, strict=True)]
         self._crossing = {value for p, value, source in pairs if source not in (None, p.stage)}
@@ -75,7 +76,7 @@ class Phased:
             env.update({(key, stage): x for (key, _), x in zip(away, moved, strict=True)})
             for key, source in absent:
                 if source is None:
-                    env[key, stage] = place(env[key, None], stages.layout(stage))
+                    env[key, stage] = stages.place(env[key, None], stages.layout(stage))
             stages.make_room(stage)
             finals, token, kept = step.function(
                 step.constants, *(env[k, stage] for k, _ in step.reads)
@@ -115,7 +116,7 @@ class Phased:
                     known |= {v: array[i].reshape(v.shape) for i, v in enumerate(key.values)}
                 else:
                     known[key] = array
-            lowering = Lowering(stages.meshes[phase.stage])
+            lowering = Lowering(stages.meshes[phase.stage], stages.target)
             run = lowering.interpreter(dict(zip(constants, placed, strict=True)))
             outputs = run(graph, [known[value] for value in graph.inputs])
             made = dict(zip(kept, outputs, strict=False))
@@ -126,11 +127,12 @@ class Phased:
         whole = stages.layout(phase.stage)
         layouts = [whole if value in self._crossing else None for value in kept]
         finals = [stages.layout(*self._targets[i]) for i in results]
-        compiled = stage_jit(
+        compiled = stages.jit(
             function,
-            stages.meshes[phase.stage],
+            phase.stage,
+            self._name,
             out_shardings=(finals, whole, layouts + [whole] * len(packs)),
             donate_argnums=range(1, 1 + len(donors)),
         )
-        placed = [place(value.data, whole) for value in constants.values()]
+        placed = [stages.place(value.data, whole) for value in constants.values()]
         return _Compiled(phase, compiled, reads, results, [*kept, *packs.values()], placed)

@@ -4,284 +4,232 @@ Every array that belongs to a micro-batch has a leading dim with an entry for ea
 runs by itself. So has a piece's sum of gradients, which is reduced only when the step ends.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.frontends.base import is_inexact
-from meshwright.ir.extract import extract, narrowed_inputs
 from meshwright.ir.graph import Value
-from meshwright.ir.interpreter import Interpreter, large_constants
-from meshwright.ir.trace import differentiate, trace
-from meshwright.lowering.microbatches import MicrobatchProgram
-from meshwright.lowering.passes import Passes
-from meshwright.lowering.residuals import with_lean_loops
-from meshwright.parallel.data.partial_sums import Group, accumulated, as_share, wide
-from meshwright.parallel.data.reduction import manual, reduce_gradients, reduced_spec, rows_spec
-from meshwright.parallel.pipeline.pieces import Part, Piece
-from meshwright.parallel.state import DATA, TENSOR, StateSharding, without_data
+from meshwright.lowering.differentiated import Differentiated, Half
+from meshwright.parallel.data.partial_sums import accumulated, as_share, wide
+from meshwright.parallel.data.reduction import Replicas, shard_spec
 from meshwright.runtime.engine import step_key
-from meshwright.runtime.pipeline.stages import stage_jit
+from meshwright.runtime.stages import Stages
+from meshwright.sharding.axes import ROWS, STATE, TENSOR
+from meshwright.sharding.layouts import spec_of
 
+Arrays = list[jax.Array]
 _TOKEN = np.zeros((), bool)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class ForwardInputs(NamedTuple):
+    fixed: Arrays
+    state: Arrays
+    numbers: Any
+    """The step and the micro-batch."""
+    whole: dict[int, jax.Array]
+    """By index, what the piece is `given` that has no rows."""
+    dealt: dict[int, jax.Array]
+    """The rest, with the group's micro-batches stacked."""
+    received: Arrays
+
+
+class ForwardOutputs(NamedTuple):
+    state: Arrays
+    sent: Arrays
+    residuals: Arrays
+    partials: Arrays
+    """For each of its partial sums, the shares of the group's micro-batches."""
+
+
+class BackwardInputs(NamedTuple):
+    fixed: Arrays
+    sum_cotangents: dict[int, jax.Array]
+    """By index, those of the partial sums."""
+    residuals: Arrays
+    cotangents: list[Arrays]
+    """For each value that it sent, those that came back."""
+    handed: Arrays
+    """What the half for the inputs left for the half for the weights."""
+
+
+class BackwardOutputs(NamedTuple):
+    returned: Arrays
+    handed: Arrays
+    sums: Arrays
+
+
 class PiecePrograms:
-    piece: Piece
-    microbatching: MicrobatchProgram
-    group: Group
-    sharding: StateSharding
-    mesh: Mesh
-    seed: int
-    active: Collection[Value]
-    """The values of the pieces that lie between a trained weight and the loss."""
+    """A pass's program takes its inputs and an array to add to, and returns a token and outputs."""
+
+    def __init__(self, function: Differentiated, index: int, stages: Stages) -> None:
+        self.function, self.index, self._stages = function, index, stages
+        self._step, self.piece, self.group = function.step, function.piece, function.group
+        self.stage = self._step.staging.placement[index]
+        self._rows, self._sharding = self._step.microbatches, self._step.sharding
+        self._replicas = Replicas(function.mesh, self._step.buckets)
+        leaves = enumerate(self._step.loss.batch.leaves, start=1)
+        dims = {i: leaf.row_axis for i, leaf in leaves if i in self.piece.given}
+        self.dealt_dims = {i: dim for i, dim in dims.items() if dim is not None}
+        """The row dim of each array of the batch that it is given and that has rows."""
+        self.backward = functools.cache(self._backward)
+
+    def zeros(self) -> tuple[Arrays, Arrays]:
+        """The first sums of its gradients, and the first `partials`."""
+        copies, rows, partials = self._rows.copies, self._rows.rows(self.group), []
+        for index, value in self.piece.shares.items():
+            partial = self._rows.split.partial_sums[index]
+            length, *rest = as_share(partial, jnp.zeros(value.shape, value.dtype), rows).shape
+            partials.append(jnp.zeros((self.group.count, length * copies, *rest), value.dtype))
+        shapes = self._step.task.abstract_model.shapes
+        trained = self.function.trained.items()
+        return [
+            jnp.zeros((copies, *v.shape), wide(shapes[p.path].dtype)) for p, v in trained
+        ], partials
 
     @functools.cached_property
-    def constants(self) -> dict[int, Value]:
-        return large_constants([self.piece.graph])
+    def empty(self) -> Callable[[], tuple[Arrays, Arrays]]:
+        layouts = (self._sum_layouts, self._partials_layout)
+        return self._jit(self.zeros, "zeros", out_shardings=layouts)
 
     @functools.cached_property
-    def fixed(self) -> list[Part]:
-        """The parts that it reads and that stay the same during a step."""
-        return [part for part in self.piece.parts if part not in self.piece.written]
+    def forward(self) -> Callable[[ForwardInputs, Arrays], tuple[jax.Array, ForwardOutputs]]:
+        piece, rows = self.piece, self._rows.rows(self.group)
+        sums = [self._rows.split.partial_sums[i] for i in piece.results]
+        _ = self.function.passes
 
-    @functools.cached_property
-    def trained(self) -> list[Part]:
-        return [part for part in self.fixed if self._values[part] in self.active]
-
-    @functools.cached_property
-    def casts(self) -> dict[Part, Value]:
-        """The fixed parts that it reads only in a narrower type, in which it takes them."""
-        narrowed = narrowed_inputs(self.piece.graph)
-        return {p: narrowed[self._values[p]] for p in self.fixed if self._values[p] in narrowed}
-
-    @functools.cached_property
-    def returned(self) -> list[Value]:
-        """The received values whose cotangents it sends back."""
-        return [value for value in self.piece.received if value in self.active]
-
-    def empty(self) -> tuple[list[Any], list[Any]]:
-        """Zeros for the sums of its gradients, and for each of its partial sums."""
-        return self._empty()  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def forward(self) -> Callable[..., Any]:
-        """`(fixed, state, numbers, whole, dealt, received, partials)` to
-        `(token, state, sent, residuals, partials)`.
-
-        `numbers` holds the step and the micro-batch. `whole` and `dealt` are what is `given`, by
-        index: the second has the group's micro-batches stacked.
-        """
-        piece, graph = self.piece, self._passes.forward
-        sums = [self.microbatching.split.partial_sums[i] for i in piece.results]
-
-        def run(replica: Any, shared: Any, dealt: Any, received: Any, partials: Any) -> Any:
-            fixed, state, (step, number), whole = shared
-            at = number - self.group.first
-            given = {0: jax.random.fold_in(step_key(self.seed, step), number), **whole}
-            given |= {i: lax.dynamic_index_in_dim(x, at, keepdims=False) for i, x in dealt.items()}
-            current = dict(zip(piece.written, state, strict=True))
-            read = [current[part] for part in piece.parts if part in current]
-            args = [*fixed, replica, *read, *(given[i] for i in piece.given), *_own(received)]
-            sent, shares, state, residuals = _groups(
-                Interpreter()(graph, args), len(piece.sent), len(sums), len(state)
-            )
-            rows = self.microbatching.rows(self.group)
+        def run(replica: jax.Array, inputs: ForwardInputs, partials: Arrays) -> ForwardOutputs:
+            step, number = inputs.numbers
+            at, key = number - self.group.first, step_key(self._step.task.task.seed, step)
+            given = {0: jax.random.fold_in(key, number), **inputs.whole}
+            for i, stack in inputs.dealt.items():
+                given[i] = lax.dynamic_index_in_dim(stack, at, keepdims=False)
+            state = dict(zip(piece.written, inputs.state, strict=True))
+            read = [state[part] for part in piece.parts if part in state]
+            rest = [*read, *(given[i] for i in piece.given), *_own(inputs.received)]
+            outputs, residuals = self.function.forward(inputs.fixed, replica, rest)
+            sent, outputs = outputs[: len(piece.sent)], outputs[len(piece.sent) :]
             partials = [
                 lax.dynamic_update_index_in_dim(stack, as_share(partial, share, rows), at, 0)
-                for stack, partial, share in zip(partials, sums, shares, strict=True)
+                for stack, partial, share in zip(partials, sums, outputs, strict=False)
             ]
-            return state, _stacked(sent), _stacked(residuals), partials
+            return ForwardOutputs(
+                outputs[len(sums) :], _stacked(sent), _stacked(residuals), partials
+            )
 
-        dealt = {i: rows_spec(dim + 1) for i, dim in self.dealt_dims.items()}
-        mapped = self._manual(
-            run, (P(), dealt, P(DATA), rows_spec(1)), (P(), P(DATA), P(DATA), rows_spec(1))
+        own, dealt = ROWS.spec(), {i: ROWS.spec(dim + 1) for i, dim in self.dealt_dims.items()}
+        specs = ForwardInputs._make([self._fixed_specs, P(), P(), P(), dealt, own])
+        made = ForwardOutputs._make([P(), own, own, ROWS.spec(1)])
+        mapped = self._manual(run, (specs, ROWS.spec(1)), made)
+
+        def forward(inputs: ForwardInputs, partials: Arrays) -> Any:
+            arrived = list(map(self._arrived, piece.received, inputs.received))
+            return _TOKEN, mapped(inputs._replace(received=arrived), partials)
+
+        state = [self._layout(self._sharding.variables[part.path]) for part in piece.written]
+        sent = list(map(self._crossing, piece.sent))
+        layouts = (
+            self._layout(P()),
+            ForwardOutputs._make([state, sent, None, self._partials_layout]),
         )
-        state = [self._layout(self.sharding.variables[part.path]) for part in piece.written]
-        sent = [self._crossing(value) for value in piece.sent]
+        return self._jit(forward, "forward", out_shardings=layouts, donate_argnums=1)
 
-        def forward(*args: Any) -> Any:
-            *shared, dealt, received, partials = args
-            arrived = list(map(self._arrived, piece.received, received))
-            return _TOKEN, *mapped(shared, dealt, arrived, partials)
+    def _backward(
+        self, half: Half
+    ) -> Callable[[BackwardInputs, Arrays], tuple[jax.Array, BackwardOutputs]]:
+        """The half for the inputs takes no sums."""
+        piece, function = self.piece, self.function
+        early = 0 if half == "weights" else len(function.returned)
+        overwritten = [part.path in self._step.loss.overwritten for part in function.trained]
 
-        return self._jit(
-            forward,
-            out_shardings=(self._layout(P()), state, sent, None, self._partials_layout),
-            donate_argnums=6,
-        )
+        def run(replica: jax.Array, inputs: BackwardInputs, sums: Arrays) -> BackwardOutputs:
+            found = [sum(_own(x[1:]), x[0][0]) if x else None for x in inputs.cotangents]
+            found += [*map(inputs.sum_cotangents.get, piece.results), *[None] * len(piece.written)]
+            residuals, handed = _own(inputs.residuals), _own(inputs.handed)
+            results = _stacked(function.backward(half, inputs.fixed, residuals, found, handed))
+            returned, rest = results[:early], results[early:]
+            if half == "inputs":
+                return BackwardOutputs(returned, rest, [])
+            return BackwardOutputs(returned, [], list(map(accumulated, sums, rest, overwritten)))
 
-    @functools.cached_property
-    def dealt_dims(self) -> dict[int, int]:
-        """The row dim of each array of the batch that it is given and that has rows."""
-        leaves = enumerate(self.microbatching.split.whole.batch.leaves, start=1)
-        dims = {i: leaf.row_axis for i, leaf in leaves if i in self.piece.given}
-        return {i: dim for i, dim in dims.items() if dim is not None}
+        own = ROWS.spec()
+        specs = BackwardInputs._make([self._fixed_specs, P(), own, own, own])
+        mapped = self._manual(run, (specs, own), own)
 
-    @functools.cached_property
-    def backward(self) -> Callable[..., Any]:
-        """The whole backward pass. Like its two halves, it maps
-        `(fixed, sum_cotangents, residuals, cotangents, handed, sums)` to
-        `(token, returned, handed, sums)`.
+        def backward(inputs: BackwardInputs, sums: Arrays) -> Any:
+            pairs = zip(piece.sent, inputs.cotangents, strict=True)
+            arrived = [[self._arrived(value, x) for x in each] for value, each in pairs]
+            return _TOKEN, mapped(inputs._replace(cotangents=arrived), sums)
 
-        `sum_cotangents` has the cotangents of the partial sums, by index. `cotangents` has, for
-        each sent value, a list of those that came back.
-        """
-        return self._backward("whole")
-
-    @functools.cached_property
-    def inputs_only(self) -> Callable[..., Any]:
-        """The half that gives `returned` and `handed`. Call it with no sums."""
-        return self._backward("inputs")
+        returned = list(map(self._crossing, function.returned[:early]))
+        sums = [] if half == "inputs" else self._sum_layouts
+        layouts = self._layout(P()), BackwardOutputs._make([returned, None, sums])
+        name = "weights" if half == "weights" else "backward"
+        return self._jit(backward, name, out_shardings=layouts, donate_argnums=1)
 
     @functools.cached_property
-    def weights_only(self) -> Callable[..., Any]:
-        """The half that takes `handed`, and adds to the sums."""
-        return self._backward("weights")
-
-    @functools.cached_property
-    def reduce(self) -> Callable[..., Any]:
+    def reduce(self) -> Callable[[Arrays], Arrays]:
         """From the sums to the gradients, added over the replicas."""
-        specs = [self.sharding.gradients[part.path] for part in self.trained]
-
-        def run(replica: Any, sums: list[Any]) -> list[Any]:
-            return reduce_gradients(_own(sums), specs, self.mesh) if self._local else _own(sums)
-
-        mapped = self._manual(run, (P(DATA),), [reduced_spec(spec) for spec in specs])
-        layouts = [self._layout(spec) for spec in specs]
-        return self._jit(mapped, out_shardings=layouts, donate_argnums=() if self._local else 0)
-
-    def _backward(self, half: str) -> Callable[..., Any]:
-        piece, passes = self.piece, self._passes
-        graph = passes.backward if half == "whole" else passes.halves[half == "weights"]
-        early = 0 if half == "weights" else len(self.returned)
-        overwritten = [
-            part.path in self.microbatching.split.whole.overwritten for part in self.trained
+        paths, manual = [part.path for part in self.function.trained], self._rows.manual
+        specs = [self._sharding.gradients[path] for path in paths]
+        left = [
+            None if p in self._sharding.regathered else self._sharding.gradients[p] for p in paths
         ]
 
-        def run(
-            replica: Any, shared: Any, residuals: Any, back: Any, handed: Any, sums: Any
-        ) -> Any:
-            fixed, sum_cotangents = shared
-            found = [sum(_own(each[1:]), each[0][0]) if each else None for each in back]
-            found += [sum_cotangents.get(i) for i in piece.results] + [None] * len(piece.written)
-            cotangents = [
-                jnp.zeros(value.shape, value.dtype) if x is None else x.astype(value.dtype)
-                for value, x in zip(piece.graph.outputs, found, strict=True)
-                if is_inexact(value)
-            ]
-            results = Interpreter()(graph, [*fixed, *_own(residuals), *cotangents, *_own(handed)])
-            returned, rest = _stacked(results[:early]), _stacked(results[early:])
-            if half == "inputs":
-                return returned, rest, []
-            return returned, [], list(map(accumulated, sums, rest, overwritten))
+        def reduce(replica: jax.Array, sums: Arrays) -> Arrays:
+            return self._replicas.reduce(_own(sums), left) if manual else _own(sums)
 
-        mapped = self._manual(run, (P(), *[P(DATA)] * 4), P(DATA))
-        returned = [self._crossing(value) for value in self.returned[:early]]
-        sums = [] if half == "inputs" else self._sum_layouts
-
-        def backward(fixed: Any, sum_cotangents: Any, residuals: Any, back: Any, *rest: Any) -> Any:
-            back = [
-                [self._arrived(v, x) for x in xs] for v, xs in zip(piece.sent, back, strict=True)
-            ]
-            return _TOKEN, *mapped((fixed, sum_cotangents), residuals, back, *rest)
-
-        return self._jit(
-            backward,
-            out_shardings=(self._layout(P()), returned, None, sums),
-            donate_argnums=5,
-        )
-
-    @functools.cached_property
-    def _values(self) -> dict[Part, Value]:
-        return dict(zip(self.piece.parts, self.piece.graph.inputs, strict=False))
-
-    @functools.cached_property
-    def _passes(self) -> Passes:
-        """Of a function of `(*fixed parts, *constants, replica, *the piece's other inputs)`."""
-        taken, replica = self._values | self.casts, Value((), np.dtype("int32"))
-        given = (*taken.values(), *self.piece.graph.inputs[len(taken) :])
-        graph = extract(self.piece.graph, given, self.piece.graph.outputs, effects=True)
-        graph = with_lean_loops(graph) if self.active else graph
-        fixed = [*(taken[part] for part in self.fixed), *self.constants.values()]
-        inputs = [*fixed, replica, *(value for value in graph.inputs if value not in set(fixed))]
-
-        def function(*args: Any) -> list[Any]:
-            known = dict(zip(inputs, args, strict=True))
-            constants = {key: known[value] for key, value in self.constants.items()}
-            lowering = self.microbatching.lowering(self.mesh, self.group, known[replica])
-            outputs = lowering.interpreter(constants)(graph, [known[v] for v in graph.inputs])
-            pairs = zip(graph.outputs, outputs, strict=True)
-            return [x if value in self.active else lax.stop_gradient(x) for value, x in pairs]
-
-        index = {value: i for i, value in enumerate(inputs)}
-        wrt = [index[v] for v in (*self.returned, *(taken[part] for part in self.trained))]
-        if self.active:
-            primal, pullback = differentiate(function, inputs, wrt)
-        else:
-            primal, pullback = trace(function, inputs), trace(list, [])
-        return Passes(primal, pullback, len(graph.outputs), len(fixed), len(self.returned))
-
-    @functools.cached_property
-    def _empty(self) -> Any:
-        replicas, rows = self.microbatching.replicas, self.microbatching.rows(self.group)
-        shares = self.piece.graph.outputs[len(self.piece.sent) :]
-
-        def zeros() -> tuple[list[Any], list[Any]]:
-            weights = [self._values[part] for part in self.trained]
-            partials = []
-            for index, value in zip(self.piece.results, shares, strict=False):
-                partial = self.microbatching.split.partial_sums[index]
-                length, *rest = as_share(partial, jnp.zeros(value.shape, value.dtype), rows).shape
-                partials.append(
-                    jnp.zeros((self.group.count, length * replicas, *rest), value.dtype)
-                )
-            return [jnp.zeros((replicas, *w.shape), wide(w.dtype)) for w in weights], partials
-
-        return self._jit(zeros, out_shardings=(self._sum_layouts, self._partials_layout))
-
-    @property
-    def _local(self) -> bool:
-        return self.microbatching.replicas > 1
+        mapped = self._manual(reduce, (ROWS.spec(),), list(map(shard_spec, specs)))
+        reused = not manual or not any(spec is not None for spec in left)
+        layouts = list(map(self._layout, specs))
+        return self._jit(mapped, "reduce", out_shardings=layouts, donate_argnums=[0] * reused)
 
     def _manual(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        if self._local:
-            return manual(fn, self.mesh, in_specs, out_specs)
-        return lambda *args: fn(np.int32(0), *args)
+        if self._rows.manual:
+            return self._replicas.manual(fn, in_specs, out_specs)
+        return lambda *args: fn(0, *args)
 
-    def _jit(self, fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        return stage_jit(fn, self.mesh, **options)
+    def _jit(self, fn: Callable[..., Any], name: str, **options: Any) -> Callable[..., Any]:
+        return self._stages.jit(fn, self.stage, f"piece {self.index} {name}", **options)
 
     def _layout(self, spec: P) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
+        return self._stages.layout(self.stage, spec)
+
+    @property
+    def _fixed_specs(self) -> list[P]:
+        stored, sharded = self._sharding.variables, self._sharding.regathered
+        specs = [
+            shard_spec(stored[p.path]) if p.path in sharded else P() for p in self.function.fixed
+        ]
+        return specs + [P()] * len(self.function.constants)
 
     @property
     def _partials_layout(self) -> NamedSharding:
-        return self._layout(rows_spec(1 if self._local else None))
+        return self._layout(ROWS.spec(1 if self._rows.manual else None))
 
     @property
     def _sum_layouts(self) -> list[NamedSharding]:
-        specs = [self.sharding.gradients[part.path] for part in self.trained]
-        stacked = (P(DATA, *without_data(s)) if self._local else P(None, *s) for s in specs)
-        return [self._layout(spec) for spec in stacked]
+        specs = [self._sharding.gradients[part.path] for part in self.function.trained]
+        manual = self._rows.manual
+        return [
+            self._layout(P(ROWS.names, *STATE.without(s)) if manual else P(None, *s)) for s in specs
+        ]
 
     def _rows_dim(self, value: Value) -> int | None:
         """The dim of a value's stacked array that the replicas split."""
-        if self._local:
+        if self._rows.manual:
             return 0
         dim = value.row_dim
         if dim is None and value.shape[:1] == (self.group.padded,):
             dim = 0
-        return None if dim is None or value.shape[dim] % self.mesh.shape[DATA] else dim + 1
+        return None if dim is None or value.shape[dim] % self._rows.replicas else dim + 1
 
     def _crossing(self, value: Value) -> NamedSharding:
         """The layout in which a value, or its cotangent, goes to another piece.
@@ -289,30 +237,25 @@ class PiecePrograms:
         The devices of a tensor group each send a share, since the way to another stage is slower
         than that between them.
         """
-        rows, degree = self._rows_dim(value), self.mesh.shape[TENSOR]
-        entries: list[Any] = [DATA if dim == rows else None for dim in range(1 + value.ndim)]
+        rows, degree = self._rows_dim(value), self._step.plan.tensor
+        split = [ROWS.names if dim == rows else () for dim in range(1 + value.ndim)]
         free = [i for i, n in enumerate(value.shape, 1) if i not in (1, rows) and n % degree == 0]
         if degree == 1 or not free or not is_inexact(value):
-            return self._layout(rows_spec(rows))
-        entries[free[0]] = TENSOR
-        return self._layout(P(*entries))
+            return self._layout(ROWS.spec(rows))
+        split[free[0]] = TENSOR.names
+        return self._layout(spec_of(split))
 
-    def _arrived(self, value: Value, array: Any) -> Any:
+    def _arrived(self, value: Value, array: jax.Array) -> jax.Array:
         """What came from another piece, whole on each device of a tensor group again."""
-        if self.mesh.shape[TENSOR] == 1:
-            return array
-        return lax.with_sharding_constraint(array, self._layout(rows_spec(self._rows_dim(value))))
+        if self._step.plan.tensor > 1:
+            layout = self._layout(ROWS.spec(self._rows_dim(value)))
+            array = lax.with_sharding_constraint(array, layout)
+        return array
 
 
-def _own(arrays: Sequence[Any]) -> list[Any]:
+def _own(arrays: Sequence[jax.Array]) -> Arrays:
     return [array[0] for array in arrays]
 
 
-def _stacked(arrays: Sequence[Any]) -> list[Any]:
+def _stacked(arrays: Sequence[jax.Array]) -> Arrays:
     return [jnp.asarray(array)[None] for array in arrays]
-
-
-def _groups(items: list[Any], *sizes: int) -> list[list[Any]]:
-    """Consecutive groups of these sizes, and the rest."""
-    ends = np.cumsum([0, *sizes]).tolist()
-    return [items[start:stop] for start, stop in zip(ends, [*ends[1:], None], strict=True)]

@@ -1,12 +1,12 @@
 """Gradient accumulation on one stage: a `scan` over micro-batches, manual where it can be.
 
-*Manual* means under `shard_map` over the data axis, where gradients are reduced once for each step.
+*Manual* means under `shard_map` over the replicas, where gradients are reduced once for each step.
 """
 
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,164 +14,191 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshwright.lowering.microbatches import MicrobatchProgram
-from meshwright.lowering.ops import Lowering, split_rows
-from meshwright.parallel.data import partial_sums
-from meshwright.parallel.data.partial_sums import Group
-from meshwright.parallel.data.reduction import (
-    gather_weights,
-    manual,
-    reduce_gradients,
-    reduced_spec,
-    rows_spec,
-)
-from meshwright.parallel.state import TENSOR, StateSharding, without_data
+from meshwright.lowering.differentiated import Differentiated, body_lowering, differentiated
+from meshwright.lowering.ops import split_rows
+from meshwright.lowering.step import Step
+from meshwright.parallel.data.partial_sums import Group, accumulated, as_share, deal, wide
+from meshwright.parallel.data.reduction import Replicas, shard_spec
+from meshwright.sharding.axes import ROWS, STATE, TENSOR
 
-Carry = tuple[list[Any], list[Any]]
-"""The gradients so far, and the state."""
+Arrays = list[jax.Array]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Shared:
-    """What every micro-batch and replica reads whole."""
+class Shared(NamedTuple):
+    """What every micro-batch and replica reads, besides the variables."""
 
-    variables: dict[str, Any]
-    key: Any
-    leaves: dict[int, Any]
-    counts: list[Any]
-    cotangents: list[Any]
-    constants: list[Any]
+    key: jax.Array
+    leaves: dict[int, jax.Array]
+    """By index, the batch's arrays that have no rows."""
+    counts: Arrays
+    cotangents: dict[int, jax.Array]
+    constants: dict[int, jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
+class Carry(NamedTuple):
+    gradients: Arrays
+    state: Arrays
+
+
 class Accumulator:
-    """Traces the loop. `trained` is empty where no gradient is wanted."""
+    """Traces the loop of a step or an evaluation."""
 
-    microbatching: MicrobatchProgram
-    trained: Sequence[str]
-    sharding: StateSharding
-    mesh: Mesh
-    constants: Sequence[int]
-    """The keys of the constants that a call is given."""
+    def __init__(self, step: Step, mesh: Mesh) -> None:
+        self._step, self._mesh, self._rows = step, mesh, step.microbatches
+        self._trained = step.task.trained if step.train else ()
+        self._replicas = Replicas(mesh, step.buckets)
+        leaves = enumerate(step.loss.batch.leaves)
+        self.row_dims = {i: leaf.row_axis for i, leaf in leaves if leaf.row_axis is not None}
+        self._apart: dict[Group, Differentiated] = {}
+        for group in self._rows.groups if step.sharding.regathered else ():
+            (self._apart[group],) = differentiated(step, group, [mesh])
+            _ = self._apart[group].passes
 
     def __call__(
-        self,
-        variables: dict[str, Any],
-        key: Any,
-        leaves: Sequence[Any],
-        constants: list[Any],
-        scale: jax.Array | None,
-    ) -> tuple[list[Any], list[Any], list[Any]]:
-        """The loss with `aux`, the gradients times the loss scale, and the new state."""
-        split, parts = self.microbatching.split, self.microbatching.groups
-        run = Lowering(self.mesh).interpreter(dict(zip(self.constants, constants, strict=True)))
-        given = [*(variables[p] for p in split.whole.paths), jax.random.fold_in(key, 0), *leaves]
-        counts = run(split.head, given)
-        given += counts
-        cotangents = partial_sums.cotangents(split, run, given, scale) if self.trained else []
+        self, variables: dict[str, jax.Array], shared: Shared, leaves: Sequence[jax.Array]
+    ) -> tuple[Carry, list[Arrays]]:
+        """The gradients and the new state, and each group's shares of the partial sums."""
+        dealt = {i: self._deal(leaves[i], dim) for i, dim in self.row_dims.items()}
+        loop = self._manual if self._rows.manual else self._loop
+        (gradients, state), stacks = loop(variables, shared, dealt)
+        return Carry(self._constrained(gradients, manual=False), state), stacks
 
-        whole = {i: leaf for i, leaf in enumerate(leaves) if i not in self._dims}
-        if self.microbatching.replicas > 1:
-            specs = [self.sharding.variables[path] for path in variables]
-            gathered = gather_weights(list(variables.values()), specs, self.mesh)
-            variables = dict(zip(variables, gathered, strict=True))
-        shared = Shared(variables, key, whole, counts, cotangents, constants)
-        dealt = {i: self.microbatching.deal(leaves[i], a, self.mesh) for i, a in self._dims.items()}
-        loop = self._manual if self.microbatching.replicas > 1 else self._loop
-        (gradients, state), stacks = loop(shared, dealt)
+    def _deal(self, array: jax.Array, dim: int) -> Arrays:
+        first, *others = self._rows.groups
+        if others or first.padded != first.rows:  # Rows change hands, so every device reads all.
+            array = lax.with_sharding_constraint(array, NamedSharding(self._mesh, P()))
+        return deal(array, dim, self._rows.groups)
 
-        by_sum = zip(split.partial_sums, *stacks, strict=True)
-        combined = [partial_sums.combine(partial, each, parts) for partial, *each in by_sum]
-        index = {path: i for i, path in enumerate(split.whole.paths)}
-        wrt = [index[path] for path in self.trained]
-        results, direct = partial_sums.finish(split, run, given, combined, wrt, scale)
-        gradients = [
-            g + direct[i] if i in direct else g for i, g in zip(wrt, gradients, strict=True)
+    def _manual(
+        self, variables: dict[str, jax.Array], shared: Shared, dealt: Mapping[int, Arrays]
+    ) -> tuple[Carry, list[Arrays]]:
+        sharding = self._step.sharding
+        stored = sharding.variables
+        shards = {p: shard_spec(stored[p]) if p in sharding.regathered else P() for p in variables}
+        whole = [P() if path in sharding.regathered else stored[path] for path in variables]
+        gathered = self._replicas.gather(list(variables.values()), whole)
+        specs = [sharding.gradients[path] for path in self._trained]
+        unreduced = [
+            None if p in sharding.regathered else sharding.gradients[p] for p in self._trained
         ]
-        return results, self._constrained(gradients, local=False), state
 
-    @functools.cached_property
-    def _dims(self) -> dict[int, int]:
-        leaves = self.microbatching.split.whole.batch.leaves
-        return {i: leaf.row_axis for i, leaf in enumerate(leaves) if leaf.row_axis is not None}
+        def replica(
+            number: jax.Array,
+            variables: dict[str, jax.Array],
+            shared: Shared,
+            dealt: dict[int, Arrays],
+        ) -> tuple[Carry, list[Arrays]]:
+            (gradients, state), stacks = self._loop(variables, shared, dealt, number)
+            return Carry(self._replicas.reduce(gradients, unreduced), state), stacks
 
-    def _manual(self, shared: Shared, dealt: Mapping[int, Any]) -> tuple[Carry, list[Any]]:
-        specs = [self.sharding.gradients[path] for path in self.trained]
-
-        def replica(number: Any, shared: Shared, dealt: Mapping[int, Any]) -> Any:
-            (gradients, state), stacks = self._loop(shared, dealt, number)
-            return (reduce_gradients(gradients, specs, self.mesh), state), stacks
-
-        in_specs = (P(), {i: rows_spec(dim + 1) for i, dim in self._dims.items()})
-        out_specs = (([reduced_spec(spec) for spec in specs], P()), rows_spec(1))
-        carry, stacks = manual(replica, self.mesh, in_specs, out_specs)(shared, dealt)
+        in_specs = (shards, P(), {i: ROWS.spec(dim + 1) for i, dim in self.row_dims.items()})
+        out_specs = Carry._make([list(map(shard_spec, specs)), P()]), ROWS.spec(1)
+        mapped = self._replicas.manual(replica, in_specs, out_specs)
+        carry, stacks = mapped(dict(zip(variables, gathered, strict=True)), shared, dealt)
         return carry, stacks
 
     def _loop(
-        self, shared: Shared, dealt: Mapping[int, Any], replica: Any = 0
-    ) -> tuple[Carry, list[Any]]:
-        weights = [shared.variables[path] for path in self.trained]
-        carry = (
-            [jnp.zeros(weight.shape, partial_sums.wide(weight.dtype)) for weight in weights],
-            [shared.variables[path] for path in self.microbatching.split.whole.changed],
+        self,
+        variables: dict[str, jax.Array],
+        shared: Shared,
+        dealt: Mapping[int, Arrays],
+        replica: jax.Array | int = 0,
+    ) -> tuple[Carry, list[Arrays]]:
+        carry = Carry(
+            [jnp.zeros(variables[p].shape, wide(variables[p].dtype)) for p in self._trained],
+            [variables[path] for path in self._step.loss.changed],
         )
         stacks = []
-        for which, group in enumerate(self.microbatching.groups):
-            step = functools.partial(self._microbatch, shared, group, replica)
+        for which, group in enumerate(self._rows.groups):
+            run = _Microbatch(self._step, group, self._mesh, replica, variables, shared)
+            step = functools.partial(self._microbatch, run)
             numbers = jnp.arange(group.first, group.first + group.count)
             sliced = (numbers, {i: each[which] for i, each in dealt.items()})
             if group.count == 1:  # Without a loop, XLA can overlap it with what follows.
                 carry, shares = step(carry, jax.tree.map(lambda x: x[0], sliced))
                 stacks.append([share[None] for share in shares])
             else:
-                carry, shares = lax.scan(step, carry, sliced, unroll=self._written_out(group))
+                carry, shares = lax.scan(step, carry, sliced, unroll=self._step.unrolls(group))
                 stacks.append(shares)
         return carry, stacks
 
-    def _written_out(self, group: Group) -> bool:
-        """In a loop, XLA's CPU backend is ten or more times slower at a convolution's gradient."""
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        ops = self.microbatching.bodies[group].ops if self.trained and on_cpu else ()
-        return any(op.name == "conv_general_dilated" for op in ops)
-
     def _microbatch(
-        self, shared: Shared, group: Group, replica: Any, carry: Carry, sliced: Any
-    ) -> tuple[Carry, list[Any]]:
-        split, local = self.microbatching.split, self.microbatching.replicas > 1
-        (gradients, state), (number, own) = carry, sliced
-        constants = dict(zip(self.constants, shared.constants, strict=True))
-        run = self.microbatching.lowering(self.mesh, group, replica).interpreter(constants)
-        if not local:
-            own = {i: split_rows(x, self._dims[i], self.mesh) for i, x in own.items()}
+        self, run: "_Microbatch", carry: Carry, sliced: tuple[jax.Array, dict[int, jax.Array]]
+    ) -> tuple[Carry, Arrays]:
+        (number, own), shared, loss = sliced, run.shared, self._step.loss
+        if not self._rows.manual:
+            own = {i: split_rows(x, self.row_dims[i], self._mesh) for i, x in own.items()}
         leaves = [leaf for _, leaf in sorted((shared.leaves | own).items())]
-        rest = [jax.random.fold_in(shared.key, number), *leaves, *shared.counts]
-        current = shared.variables | dict(zip(split.whole.changed, state, strict=True))
-
-        def forward(weights: list[Any]) -> tuple[list[Any], list[Any]]:
-            values = current | dict(zip(self.trained, weights, strict=True))
-            args = [*(values[path] for path in split.whole.paths), *rest]
-            results = run(self.microbatching.bodies[group], args)
-            return [results[i] for i in split.differentiated], results
-
-        if self.trained:
-            sums, pull, results = jax.vjp(forward, [current[p] for p in self.trained], has_aux=True)
-            (new,) = pull([c.astype(s.dtype) for c, s in zip(shared.cotangents, sums, strict=True)])
-            overwritten = [path in split.whole.overwritten for path in self.trained]
-            summed = list(map(partial_sums.accumulated, gradients, new, overwritten))
-            gradients = self._constrained(summed, local)
-        else:
-            _, results = forward([])
-        pairs = zip(split.partial_sums, results, strict=False)
-        shares = [
-            partial_sums.as_share(partial, x, self.microbatching.rows(group))
-            for partial, x in pairs
+        given = [jax.random.fold_in(shared.key, number), *leaves, *shared.counts]
+        state = dict(zip(loss.changed, carry.state, strict=True))
+        apart = self._apart.get(run.group)
+        results, new = (
+            run.together(state, given) if apart is None else run.apart(apart, state, given)
+        )
+        gradients = [
+            accumulated(so_far, new[path], path in loss.overwritten) if path in new else so_far
+            for path, so_far in zip(self._trained, carry.gradients, strict=True)
         ]
-        return (gradients, results[len(shares) :]), shares
+        pairs = zip(self._rows.split.partial_sums, results, strict=False)
+        shares = [as_share(partial, x, self._rows.rows(run.group)) for partial, x in pairs]
+        return Carry(
+            self._constrained(gradients, self._rows.manual), results[len(shares) :]
+        ), shares
 
-    def _constrained(self, gradients: Sequence[Any], local: bool) -> list[Any]:
-        specs = [self.sharding.gradients[path] for path in self.trained]
-        if self.mesh.size == 1 or (local and self.mesh.shape[TENSOR] == 1):
-            return list(gradients)
-        layouts = [without_data(s) if local else NamedSharding(self.mesh, s) for s in specs]
-        return list(lax.with_sharding_constraint(list(gradients), layouts))
+    def _constrained(self, gradients: Arrays, manual: bool) -> Arrays:
+        specs = [self._step.sharding.gradients[path] for path in self._trained]
+        if self._mesh.size == 1 or (manual and TENSOR.size(self._mesh) == 1):
+            return gradients
+        layouts = [STATE.without(s) if manual else NamedSharding(self._mesh, s) for s in specs]
+        return list(lax.with_sharding_constraint(gradients, layouts))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Microbatch:
+    """Both passes of one micro-batch: its body's outputs, and the gradients by path."""
+
+    step: Step
+    group: Group
+    mesh: Mesh
+    replica: jax.Array | int
+    variables: Mapping[str, jax.Array]
+    shared: Shared
+
+    def together(
+        self, state: Mapping[str, jax.Array], given: Arrays
+    ) -> tuple[Arrays, dict[str, jax.Array]]:
+        """By `jax.vjp`, which leaves the residuals to XLA."""
+        step, cotangents = self.step, self.shared.cotangents
+        (piece,) = step.pieces[self.group]
+        lowering = body_lowering(step, self.group, self.mesh, self.replica)
+        run = lowering.interpreter(self.shared.constants)
+
+        def forward(weights: Arrays) -> tuple[Arrays, Arrays]:
+            values = {
+                **self.variables,
+                **state,
+                **dict(zip(step.task.trained, weights, strict=False)),
+            }
+            results = run(piece.graph, [*(values[path] for path in step.loss.paths), *given])
+            return [results[i] for i in cotangents], results
+
+        if not step.train:
+            return forward([])[1], {}
+        weights = [state.get(path, self.variables[path]) for path in step.task.trained]
+        sums, pull, results = jax.vjp(forward, weights, has_aux=True)
+        (new,) = pull([c.astype(s.dtype) for c, s in zip(cotangents.values(), sums, strict=True)])
+        return results, dict(zip(step.task.trained, new, strict=True))
+
+    def apart(
+        self, piece: Differentiated, state: Mapping[str, jax.Array], given: Arrays
+    ) -> tuple[Arrays, dict[str, jax.Array]]:
+        """As two graphs, each of which gathers the weights that it needs."""
+        fixed = [self.variables[part.path] for part in piece.fixed]
+        fixed += [self.shared.constants[key] for key in piece.constants]
+        read = [state[path] for path in self.step.loss.paths if path in state]
+        results, residuals = piece.forward(fixed, self.replica, [*read, *given])
+        if not piece.trained:
+            return results, {}
+        cotangents = [self.shared.cotangents.get(i) for i in range(len(results))]
+        new = piece.backward("whole", fixed, residuals, cotangents)
+        return results, {part.path: g for part, g in zip(piece.trained, new, strict=True)}

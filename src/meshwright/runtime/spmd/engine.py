@@ -1,149 +1,124 @@
 """The SPMD training step: one jitted program with donated state, and the engine that holds it."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.interpreter import large_constants
-from meshwright.ir.layers import rematerialize
-from meshwright.ir.rows.analysis import BatchAnalysis
-from meshwright.lowering.microbatches import divide
-from meshwright.lowering.residuals import with_lean_loops
-from meshwright.parallel.data.reduction import gather_weights, squared_norm
-from meshwright.parallel.state import DATA, StateSharding
-from meshwright.plans.plan import Plan
+from meshwright.lowering.ops import Lowering
+from meshwright.lowering.step import Step
+from meshwright.parallel.data.reduction import Replicas
 from meshwright.runtime import guard
-from meshwright.runtime.engine import Placed, Portion, Program, step_key
+from meshwright.runtime.ends import Closing, Ends, Pending, closing_kind
+from meshwright.runtime.engine import Placed, Portion, Program
 from meshwright.runtime.guard import Controls, Mode
-from meshwright.runtime.spmd.accumulate import Accumulator
-from meshwright.runtime.update import initial_slots, true_gradients, update
-from meshwright.sharding.batches import BatchShape, place_leaf
-from meshwright.sharding.layouts import uses
-from meshwright.sharding.placement import local_copy, place, replicated
-from meshwright.task import TracedTask
+from meshwright.runtime.spmd.accumulate import Accumulator, Shared
+from meshwright.runtime.stages import Stages
+from meshwright.runtime.update import initial_slots
+from meshwright.sharding.axes import STATE
+from meshwright.sharding.batches import BatchShape
+from meshwright.sharding.placement import local_copy
 
 
 class Given(NamedTuple):
     """What a step reads and does not replace."""
 
-    variables: dict[str, Any]
-    batch: list[Any]
-    constants: list[Any]
+    variables: dict[str, jax.Array]
+    batch: list[jax.Array]
+    constants: list[jax.Array]
     controls: Any
-    last_kept: Any
+    last_kept: jax.Array
     """Whether the step before changed the state."""
 
 
-class Step:
-    """The pure function of a step or an evaluation, and its layouts. It allocates nothing."""
+class Returned(NamedTuple):
+    variables: list[jax.Array]
+    """The new values of `StepProgram.returned`."""
+    slots: list[jax.Array]
+    results: list[jax.Array]
+    kept: jax.Array | None
 
-    def __init__(
-        self,
-        task: TracedTask,
-        plan: Plan,
-        sharding: StateSharding,
-        mesh: Mesh,
-        analysis: BatchAnalysis,
-        microbatches: int,
-        train: bool,
-    ) -> None:
-        self._task, self._sharding, self._mesh, self._loss = task, sharding, mesh, analysis.whole
-        microbatching = divide(analysis, plan, microbatches, sharding.variables)
-        if train:
-            bodies = {
-                group: with_lean_loops(rematerialize(analysis.whole.backbone(body), plan.remat))
-                for group, body in microbatching.bodies.items()
-            }
-            microbatching = dataclasses.replace(microbatching, bodies=bodies)
-        graphs = [
-            microbatching.split.head,
-            microbatching.split.tail,
-            *microbatching.bodies.values(),
-        ]
-        self.constants = large_constants(graphs)
-        trained = task.trained if train else ()
-        self._accumulate = Accumulator(microbatching, trained, sharding, mesh, list(self.constants))
-        self.written = (*task.trained, *analysis.whole.changed) if train else ()
+
+class StepProgram:
+    """The function of a step or an evaluation: from `(written, slots, Given)` to `Returned`."""
+
+    def __init__(self, step: Step, stages: Stages) -> None:
+        self._step, self._stages, self._mesh = step, stages, stages.meshes[0]
+        split = step.microbatches.split
+        bodies = (piece.graph for (piece,) in step.pieces.values())
+        self.constants = large_constants([split.head, split.tail, *bodies])
+        self._accumulate = Accumulator(step, self._mesh)
+        self.written = (*step.task.trained, *step.loss.changed) if step.train else ()
         """The paths of the variables that a call is given to replace."""
-        self.returned = self.written if train else guard.streams(analysis.whole)
-        """The paths of the variables whose new values it returns."""
+        self.returned = self.written if step.train else guard.streams(step.loss)
+        self.jitted = functools.cache(self._jitted)
 
-        whole = replicated(mesh)
-        variables = [NamedSharding(mesh, sharding.variables[path]) for path in self.returned]
-        slots = [NamedSharding(mesh, spec) for spec in sharding.slots] if train else []
-        self.function = jax.jit(
-            self._train if train else self._evaluate,
-            out_shardings=(variables, slots, whole, whole),
-            donate_argnums=(0, 1),
+    def _jitted(self, kind: Closing) -> Callable[..., Returned]:
+        stages, sharding = self._stages, self._step.sharding
+        paths = () if kind == "probe" else self.returned
+        variables = [stages.layout(0, sharding.variables[path]) for path in paths]
+        slots = [stages.layout(0, spec) for spec in sharding.slots] if kind == "step" else []
+        layouts = Returned._make([variables, slots, stages.layout(0), stages.layout(0)])
+
+        def step(written: list[jax.Array], slots: list[jax.Array], given: Given) -> Returned:
+            return self._trace(kind, written, slots, given)
+
+        donated = (0, 1) if kind == "step" else ()
+        return stages.jit(step, 0, kind, out_shardings=layouts, donate_argnums=donated)
+
+    def _trace(
+        self, kind: Closing, written: list[jax.Array], slots: list[jax.Array], given: Given
+    ) -> Returned:
+        step, sharding = self._step, self._step.sharding
+        variables = given.variables | dict(zip(self.written, written, strict=True))
+        constants = dict(zip(self.constants, given.constants, strict=True))
+        run = Lowering(self._mesh, step.target).interpreter(constants)
+        ends = Ends(step, run, [variables[p] for p in step.loss.paths], given.controls, given.batch)
+        whole = {i: x for i, x in enumerate(given.batch) if i not in self._accumulate.row_dims}
+        cotangents = ends.cotangents() if step.train else {}
+        shared = Shared(ends.key, whole, ends.counts, cotangents, constants)
+        (gradients, state), stacks = self._accumulate(variables, shared, given.batch)
+        if not step.train:
+            changed = dict(zip(step.loss.changed, state, strict=True))
+            results = list(ends.close(kind, stacks).results)
+            return Returned([changed[path] for path in self.returned], [], results, None)
+
+        specs, replicas = list(sharding.gradients.values()), Replicas(self._mesh, step.buckets)
+        pending = Pending(gradients, slots, state, given.last_kept)
+        closed = ends.close(kind, stacks, pending, lambda x: replicas.squares(x, specs))
+        if closed.new is None:
+            return Returned([], [], list(closed.results), None)
+        # ZeRO-1 gathers what it has updated in shards.
+        stay = (STATE.splits(sharding.variables[path]) for path in step.task.trained)
+        gathered = [STATE.without(s) if x else s for s, x in zip(specs, stay, strict=True)]
+        weights = replicas.gather(closed.new.weights, gathered)
+        return Returned(
+            [*weights, *closed.new.state], [*closed.new.slots], [*closed.results], closed.kept
         )
-        """`(written, slots, Given)` to `(returned, slots, results, whether it was kept)`."""
-        self.probe = jax.jit(self._probe, out_shardings=whole)
-
-    def _train(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> Any:
-        task, sharding = self._task, self._sharding
-        results, gradients, state = self._run(written, given)
-        old = guard.Arrays(written[: len(gradients)], slots, written[len(gradients) :])
-        loss, norm = results[0], self._norm(gradients)
-        new = guard.Arrays(*update(task, old.weights, slots, gradients, loss), state)
-        new, kept = guard.guarded(old, new, loss, norm, given.controls, given.last_kept)
-        sharded = [
-            P() if uses(sharding.variables[path], DATA) else sharding.gradients[path]
-            for path in task.trained
-        ]
-        weights = gather_weights(new.weights, sharded, self._mesh)
-        results = [*results, norm, *guard.reported(task, new.slots)]
-        return [*weights, *new.state], new.slots, results, kept
-
-    def _probe(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> jax.Array:
-        results, gradients, _ = self._run(written, given)
-        old = guard.Arrays(written[: len(gradients)], slots, [])
-        return guard.probe(self._task, old, gradients, results[0], self._norm(gradients))
-
-    def _evaluate(self, written: list[jax.Array], slots: list[jax.Array], given: Given) -> Any:
-        results, _, state = self._run(written, given)
-        changed = dict(zip(self._loss.changed, state, strict=True))
-        return [changed[path] for path in self.returned], [], results, False
-
-    def _run(
-        self, written: list[jax.Array], given: Given
-    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
-        scale = guard.loss_scale(self._loss, given.controls)
-        results, gradients, state = self._accumulate(
-            given.variables | dict(zip(self.written, written, strict=True)),
-            step_key(self._task.task.seed, given.controls[0]),
-            given.batch,
-            given.constants,
-            scale,
-        )
-        return results, guard.unscaled(self._task, gradients, scale), state
-
-    def _norm(self, gradients: Sequence[jax.Array]) -> jax.Array:
-        specs = [self._sharding.gradients[path] for path in self._task.trained]
-        return jnp.sqrt(squared_norm(true_gradients(self._task, gradients), specs, self._mesh))
 
 
 class SingleStage:
     """The `Engine` of a plan with one stage."""
 
-    def __init__(self, task: TracedTask, plan: Plan, sharding: StateSharding, mesh: Mesh) -> None:
-        self._task, self._mesh = task, mesh
+    def __init__(self, step: Step, stages: Stages) -> None:
+        self._task = task = step.task
+        self._stages = stages
         self._slot_numbers = {slot.path: i for i, slot in enumerate(task.slots)}
-        self._step = functools.partial(Step, task, plan, sharding, mesh)
-        layouts = {path: NamedSharding(mesh, spec) for path, spec in sharding.variables.items()}
-        self._variables = task.abstract_model.create(layouts)
-        self._slots: list[jax.Array] = jax.jit(
+        specs = step.sharding.variables
+        arrays = stages.create(
+            task.abstract_model.graph, [stages.layout(0, specs[p]) for p in specs]
+        )
+        self._variables = dict(zip(specs, arrays, strict=True))
+        self._slots: list[jax.Array] = stages.jit(
             functools.partial(initial_slots, task),
-            out_shardings=[NamedSharding(mesh, spec) for spec in sharding.slots],
+            0,
+            "optimizer state",
+            out_shardings=[stages.layout(0, spec) for spec in step.sharding.slots],
         )([self._variables[path] for path in task.trained])
-        self._last_kept = place(np.ones((), bool), replicated(mesh))
-        self._running: Any = self._slots
+        self._last_kept = stages.place(np.ones((), bool), stages.layout(0))
 
     @property
     def variables(self) -> Mapping[str, jax.Array]:
@@ -154,7 +129,9 @@ class SingleStage:
         return {slot.path: x for slot, x in zip(self._task.slots, self._slots, strict=True)}
 
     def copy(self, kind: str, path: str) -> jax.Array:
-        return local_copy(self._variables[path] if kind == "variables" else self.slots[path])
+        if kind == "variables":
+            return local_copy(self._variables[path])
+        return local_copy(self._slots[self._slot_numbers[path]])
 
     def portions(self) -> dict[Portion, jax.Array]:
         kinds = {"variables": self._variables, "slots": self.slots}
@@ -167,36 +144,32 @@ class SingleStage:
             self._slots[self._slot_numbers[portion.path]] = array
 
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
-        pairs = zip(shape.leaves, leaves, strict=True)
-        return Placed(shape, [place_leaf(leaf, array, self._mesh, DATA) for leaf, array in pairs])
+        stages = self._stages
+        arrays = [
+            stages.place(np.asarray(x) if leaf.weak else x, leaf.layout(stages.meshes[0]))
+            for leaf, x in zip(shape.leaves, leaves, strict=True)
+        ]
+        return Placed(shape, arrays)
 
-    def program(self, analysis: BatchAnalysis, microbatches: int, *, train: bool) -> Program:
-        step = self._step(analysis, microbatches, train)
-        constants = [place(v.data, replicated(self._mesh)) for v in step.constants.values()]
-        unwritten = sorted(self._variables.keys() - step.written)
+    def program(self, step: Step) -> Program:
+        stages, program = self._stages, StepProgram(step, self._stages)
+        constants = [stages.place(v.data, stages.layout(0)) for v in program.constants.values()]
+        unwritten = sorted(self._variables.keys() - program.written)
 
         def run(batch: Placed, controls: Controls) -> Sequence[jax.Array]:
-            self._wait()
-            variables = self._variables
+            variables, kind = self._variables, closing_kind(step, controls.mode)
             read = {path: variables[path] for path in unwritten}
-            arguments = (
-                [variables[path] for path in step.written],
-                self._slots if train else [],
+            stages.make_room(0)
+            returned = program.jitted(kind)(
+                [variables[path] for path in program.written],
+                self._slots if step.train else [],
                 Given(read, batch.arrays, constants, controls.packed(), self._last_kept),
             )
-            if controls.mode == Mode.PROBE:
-                return [step.probe(*arguments)]
-            returned, slots, results, kept = step.function(*arguments)
-            if train or controls.mode == Mode.ALWAYS:
-                variables.update(zip(step.returned, returned, strict=True))
-            if train:
-                self._slots, self._last_kept = slots, kept
-            self._running = results[0]
-            return list(results)
+            stages.queued(0, returned.results[0])
+            if kind == "step" or controls.mode == Mode.ALWAYS:
+                variables.update(zip(program.returned, returned.variables, strict=True))
+            if returned.kept is not None:
+                self._slots, self._last_kept = returned.slots, returned.kept
+            return returned.results
 
         return run
-
-    def _wait(self) -> None:
-        """On CPU, programs with collectives deadlock if many are queued, so queue none."""
-        if self._mesh.size > 1 and self._mesh.devices.flat[0].platform == "cpu":
-            jax.block_until_ready(self._running)

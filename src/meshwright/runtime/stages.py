@@ -1,4 +1,4 @@
-"""The stages' meshes: point-to-point transfers between them, and a limit on queued programs."""
+"""`Stages`: all that an engine asks of devices. Programs, transfers, and a limit on the queue."""
 
 import collections
 import functools
@@ -14,27 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT
 from meshwright.errors import Error
+from meshwright.hardware.targets import Target
+from meshwright.ir.graph import Graph
 from meshwright.sharding.placement import gathered, is_key, place
-
-
-def stage_jit(fn: Callable[..., Any], mesh: Mesh, **options: Any) -> Callable[..., Any]:
-    """`jax.jit` for one stage. A process with none of its devices compiles and runs nothing."""
-    jitted = jax.jit(fn, **options)
-    if is_local(mesh):
-        return jitted
-    results: list[Any] = []
-
-    def elsewhere(*args: Any) -> Any:
-        if not results:
-            shapes = jitted.eval_shape(*args)
-            layouts = jax.tree.broadcast(
-                options["out_shardings"], shapes, is_leaf=lambda x: x is None
-            )
-            whole = NamedSharding(mesh, P())
-            results.append(jax.tree.map(lambda x, at: _absent(x, at or whole), shapes, layouts))
-        return results[0]
-
-    return elsewhere
+from meshwright.variables.abstract_model import materialize
 
 
 def is_local(mesh: Mesh) -> bool:
@@ -55,8 +38,8 @@ def _absent(like: Any, layout: NamedSharding) -> jax.Array:
 class Stages:
     """Every process makes the same calls in the same order, whichever stages it has devices of."""
 
-    def __init__(self, meshes: Sequence[Mesh]) -> None:
-        self.meshes = meshes
+    def __init__(self, meshes: Sequence[Mesh], target: Target) -> None:
+        self.meshes, self.target = meshes, target
         owners = list(map(_owners, meshes))
         for first, second in itertools.combinations(owners, 2):
             if first & second and len(first | second) > 1:
@@ -70,12 +53,43 @@ class Stages:
         """One stage of each group of processes. What these have, every process can read."""
         self._queued: list[collections.deque[Any]] = [collections.deque() for _ in meshes]
         # A CPU device holds a thread while it waits in a collective, and by default has just one.
-        starved = self.on_cpu and meshes[0].size > 1 and "PJRT_NPROC" not in os.environ
+        # One stage's program has many collectives, and nothing to gain from a queue.
+        waits = target.platform == "cpu" and meshes[0].size > 1
+        starved = waits and (len(meshes) == 1 or "PJRT_NPROC" not in os.environ)
         self._limit = 1 if starved else PROGRAMS_IN_FLIGHT
 
-    @property
-    def on_cpu(self) -> bool:
-        return bool(self.meshes[0].devices.flat[0].platform == "cpu")
+    def jit(
+        self, fn: Callable[..., Any], stage: int, name: str, **options: Any
+    ) -> Callable[..., Any]:
+        """`jax.jit` for one stage. A process with none of its devices compiles and runs nothing."""
+        jitted = self._jit(fn, **options)
+        if self._local[stage]:
+            return jitted  # type: ignore[no-any-return]
+        results: list[Any] = []
+
+        def elsewhere(*args: Any) -> Any:
+            if not results:
+                shapes = jitted.eval_shape(*args)
+                layouts = self._laid_out(shapes, options["out_shardings"], stage)
+                results.append(jax.tree.map(_absent, shapes, layouts))
+            return results[0]
+
+        return elsewhere
+
+    def create(self, graph: Graph, layouts: Sequence[NamedSharding]) -> list[jax.Array]:
+        """The outputs of a graph without inputs, each born in its layout."""
+        return materialize(graph, graph.outputs, layouts)
+
+    def place(self, array: Any, layout: NamedSharding) -> jax.Array:
+        return place(array, layout)
+
+    def _jit(self, fn: Callable[..., Any], **options: Any) -> Any:
+        return jax.jit(fn, compiler_options=self.target.compiler_options or None, **options)
+
+    def _laid_out(self, shapes: Any, layouts: Any, stage: int) -> Any:
+        """A layout for each of `shapes`, from a prefix of their tree in which `None` is whole."""
+        each = jax.tree.broadcast(layouts, shapes, is_leaf=lambda x: x is None)
+        return jax.tree.map(lambda _, layout: layout or self.layout(stage), shapes, each)
 
     def layout(self, stage: int, spec: P | None = None) -> NamedSharding:
         return NamedSharding(self.meshes[stage], spec or P())

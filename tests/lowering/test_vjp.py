@@ -3,11 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshwright.ir.graph import Value
 from meshwright.ir.interpreter import Interpreter
 from meshwright.ir.trace import differentiate, trace
-from meshwright.lowering.passes import Passes
-from meshwright.lowering.residuals import fewest_bytes, with_lean_loops
+from meshwright.lowering.loops import with_lean_loops
+from meshwright.lowering.vjp import Passes
 
 ROWS, WIDTH, HIDDEN = 5, 4, 16
 RANDOM = np.random.default_rng(0)
@@ -77,8 +76,13 @@ def test_a_scan_stacks_few_wide_arrays_and_keeps_its_gradient(name):
         np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [3, 2**40])
-def test_of_equal_sets_the_latest_is_kept_at_any_size(rows):
-    graph = trace(lambda x: [jnp.sin(y := jnp.exp(x)), jnp.cos(y)], [Value((rows,), np.dtype("f"))])
-    offered = [*graph.inputs, *(op.outputs[0] for op in graph.ops)]
-    assert fewest_bytes(graph.ops, offered, graph.outputs) == [graph.ops[0].outputs[0]]
+def test_a_residual_stream_is_kept_and_not_added_up_again():
+    def layers(up, down, x):
+        for _ in range(3):
+            x = x + jnp.tanh(x @ up) @ down
+        return [x]
+
+    passes = Passes(*differentiate(layers, ARGS, [2, 0, 1]), outputs=1, fixed=2, early=1)
+    made = passes.forward.producers()
+    narrow = [v for v in passes.forward.outputs[1:] if v.shape == (ROWS, WIDTH) and v in made]
+    assert [made[value].name for value in narrow] == ["add", "add"]

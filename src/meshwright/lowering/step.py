@@ -1,0 +1,73 @@
+"""`lower`: every decision about a step, made once.
+
+The estimate prices a `Step`, both engines run it, and `mw.check` compiles it. Each part is worked
+out on first use and cached on the settings that it reads, so the search can lower thousands of
+plans and pay only for the graphs of the one that runs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+from meshwright.hardware.targets import Target
+from meshwright.ir.rows.analysis import BatchAnalysis
+from meshwright.lowering.microbatches import divide
+from meshwright.lowering.passes import Decisions, lower_body
+from meshwright.parallel.data.partial_sums import Group
+from meshwright.parallel.pipeline.pieces import Piece
+from meshwright.parallel.pipeline.staging import staging
+from meshwright.parallel.state import state_sharding
+from meshwright.parallel.tensor.layouts import TensorSplit, tensor_split
+from meshwright.plans.settings import Settings
+from meshwright.task import TracedTask
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step(Decisions):
+    """A training step or an evaluation, for one shape of batch."""
+
+    @functools.cached_property
+    def pieces(self) -> Mapping[Group, Sequence[Piece]]:
+        """For each size of micro-batch, the graphs that the stages run."""
+        return {group: lower_body(self, group) for group in self.microbatches.groups}
+
+    @property
+    def tensor(self) -> TensorSplit:
+        """What the tensor axis splits and sends, at the size of the example batch."""
+        dims, plan = self.sharding.kinds.tensor_dims, self.plan
+        return tensor_split(self.task, dims, plan.tensor, plan.sequence_parallel)
+
+    @property
+    def buckets(self) -> bool:
+        """Whether the replicas exchange all their arrays as one message.
+
+        XLA combines small collectives on accelerators, but not between CPU processes. Arrays that
+        are split over the tensor axis cannot be joined for free.
+        """
+        crosses = self.target.platform == "cpu" and self.plan.data > self.target.host_devices
+        return crosses and self.plan.tensor == 1
+
+    def unrolls(self, group: Group) -> bool:
+        """Whether one stage's loop over these micro-batches is written out.
+
+        In a loop, XLA's CPU backend is ten or more times slower at a convolution's gradient.
+        """
+        ops = self.pieces[group][0].graph.ops if self.target.platform == "cpu" else ()
+        return self.train and any(op.name == "conv_general_dilated" for op in ops)
+
+
+def lower(
+    task: TracedTask,
+    plan: Settings,
+    target: Target,
+    analysis: BatchAnalysis | None = None,
+    microbatches: int | None = None,
+    train: bool = True,
+) -> Step:
+    """The step of a plan. Raises `Error` if its layouts or cuts do not fit the task.
+
+    By default it trains on a batch like the example, in the plan's micro-batches.
+    """
+    analysis = analysis or task.analysis(task.example, True)
+    rows = divide(analysis, microbatches or plan.microbatches, plan.data)
+    return Step(task, plan, target, train, state_sharding(task, plan), staging(task, plan), rows)

@@ -1,0 +1,246 @@
+"""FSDP's all-gathers, written into a graph: each layer's weights are gathered where they are used.
+
+A gather casts a shard to the compute type first. Its derivative widens the gradient to float32, and
+reduce-scatters it. A stack of layers stays sharded until a step of its scan has taken its slice.
+`prefetch.py` then decides when each gather starts.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from meshwright.ir import interpreter
+from meshwright.ir.graph import Graph, Op, Scope, Value
+from meshwright.ir.layers import Backbone
+from meshwright.ir.ops.table import dims_of, resized
+from meshwright.parallel.data.partial_sums import wide
+from meshwright.parallel.tensor.collectives import TensorAxis
+from meshwright.sharding.axes import STATE, TENSOR
+from meshwright.sharding.layouts import axes_of, spec_of
+
+# These only pick or rearrange elements, so they can run on a shard.
+_LAYOUT_OPS = frozenset({"transpose", "reshape", "squeeze", "slice", "dynamic_slice", "split"})
+
+
+class Gather(NamedTuple):
+    """What a gather and its reduce-scatter both know."""
+
+    spec: P
+    """The shard's layout."""
+    shard: Value
+    whole: Value
+    layer: int
+
+    @property
+    def manual(self) -> bool:
+        """Whether it runs under `shard_map`. Otherwise XLA moves the data."""
+        return self.shard.shape != self.whole.shape
+
+
+class Shard(NamedTuple):
+    """A value of the graph that exists only in shards, and perhaps in a wider type."""
+
+    value: Value
+    spec: P
+    layer_dim: int | None
+    """The dim that stacks layers, until one of them is taken."""
+
+
+def with_gathers(backbone: Backbone, shards: Mapping[Value, Shard]) -> Graph:
+    """The graph, taking each of `shards` in place of the whole input."""
+    starts = {backbone.ops[each.index] for each in backbone.boundaries if not each.inside}
+    numbers = itertools.accumulate(op in starts for op in backbone.ops)
+    layers = dict(zip(backbone.ops, numbers, strict=True))
+    writer = _Writer(dict(shards))
+
+    def write(op: Op, floating: list[Op]) -> list[Op]:
+        writer.enter(layers[op])
+        for each in (*floating, op):
+            writer.write(each.replace(scopes=op.scopes) if each.effect != "other" else each)
+        return []
+
+    for op in backbone.arranged(backbone.ops, write).ops:  # What no layer needs is left.
+        writer.write(op)
+    return writer.graph(backbone.graph)
+
+
+@dataclasses.dataclass
+class _Writer:
+    """Writes one graph again. A gather serves one layer, so a tied weight is gathered twice."""
+
+    shards: dict[Value, Shard]
+    in_loop: bool = False
+    _layer: int = 0
+    _ops: list[Op] = dataclasses.field(default_factory=list)
+    _scoped: list[Op] = dataclasses.field(default_factory=list)
+    """The operations of the scope that is still open."""
+    _gathered: dict[tuple[Value, tuple[Scope, ...]], Value] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def enter(self, layer: int) -> None:
+        if layer != self._layer:
+            self._layer, self._gathered = layer, {}
+
+    def graph(self, graph: Graph) -> Graph:
+        self._close()
+        outputs = tuple(self._whole(value, ()) for value in graph.outputs)
+        inputs = tuple(self.shards[v].value if v in self.shards else v for v in graph.inputs)
+        return Graph(inputs, tuple(self._ops), outputs)
+
+    def write(self, op: Op) -> None:
+        if self._scoped and self._scoped[0].scopes[:1] != op.scopes[:1]:
+            self._close()
+        if op.inputs and op.inputs[0] in self.shards and self._stays_sharded(op):
+            return
+        inner = self._for_body(op) if op.name == "scan" else {}
+        inputs = tuple(
+            self.shards[value].value if i in inner else self._whole(value, op.scopes)
+            for i, value in enumerate(op.inputs)
+        )
+        if inner:
+            (body,) = op.bodies
+            writer = _Writer({body.inputs[i]: shard for i, shard in inner.items()}, in_loop=True)
+            for each in body.ops:
+                writer.write(each)
+            op = op.replace(bodies=(writer.graph(body),))
+        (self._scoped if op.scopes else self._ops).append(op.replace(inputs=inputs))
+
+    def _close(self) -> None:
+        self._ops, self._scoped = [*self._ops, *self._scoped], []
+
+    def _add(self, op: Op) -> None:
+        """Outside a loop it goes before the scope, where the backward pass can start it early.
+
+        In a loop, whatever is outside the scope is stacked for the backward pass.
+        """
+        if self.in_loop and op.scopes:
+            self._scoped.append(op)
+        else:
+            self._ops.append(op.replace(scopes=()))
+
+    def _whole(self, value: Value, scopes: tuple[Scope, ...]) -> Value:
+        if (shard := self.shards.get(value)) is None:
+            return value
+        if (key := (value, scopes if self.in_loop else ())) not in self._gathered:
+            whole = self._gathered[key] = Value.like(value)
+            params = {"gather": Gather(shard.spec, shard.value, whole, self._layer)}
+            self._add(Op(GATHER.name, (shard.value,), (whole,), params, scopes=scopes))
+        return self._gathered[key]
+
+    def _stays_sharded(self, op: Op) -> bool:
+        """Write `op` for a shard, if that is all that it needs."""
+        (source, *indices), shard = op.inputs, self.shards[op.inputs[0]]
+        if op.name == "convert_element_type":
+            (out,) = op.outputs
+            floats = all(jnp.issubdtype(value.dtype, jnp.floating) for value in (source, out))
+            if floats and source.dtype == shard.value.dtype and out.nbytes < source.nbytes:
+                self.shards[out] = shard
+            return out in self.shards
+        rule = dims_of(op) if op.name in _LAYOUT_OPS else None
+        if rule is None or not (self.in_loop or not op.scopes or all(v.constant for v in indices)):
+            return False
+        found = [
+            _followed(shard, source, rule.inputs[0], out, labels)
+            for out, labels in zip(op.outputs, rule.outputs, strict=True)
+        ]
+        if not all(found):
+            return False
+        made = dict(zip(op.outputs, filter(None, found), strict=True))
+        self._add(resized(op, [shard.value, *indices], [each.value for each in made.values()]))
+        self.shards |= made
+        return True
+
+    def _for_body(self, op: Op) -> dict[int, Shard]:
+        """By position, the inputs of a scan that its body takes in shards."""
+        found, first = {}, op.params["consts"] + op.params["carry"]
+        for i, value in enumerate(op.inputs):
+            if (shard := self.shards.get(value)) is None:
+                continue
+            first_dim, *rest = axes_of(shard.spec, value.ndim)
+            if i >= first and not first_dim:
+                layer = Value(shard.value.shape[1:], shard.value.dtype)
+                found[i] = Shard(layer, spec_of(rest), None)
+            elif i < op.params["consts"] and shard.layer_dim is not None:
+                found[i] = shard._replace(value=Value.like(shard.value))
+        return found
+
+
+def _followed(
+    shard: Shard, source: Value, before: Sequence[Any], out: Value, after: Sequence[Any]
+) -> Shard | None:
+    """The shard of `out`, if it has each split dim of `source` whole. Equal labels are one dim."""
+    kept = {
+        dim: after.index(label)
+        for dim, label in enumerate(before)
+        if label is not None
+        and label in after
+        and out.shape[after.index(label)] == source.shape[dim]
+    }
+    split: list[tuple[str, ...]] = [()] * out.ndim
+    shape = list(out.shape)
+    for dim, entry in enumerate(axes_of(shard.spec, source.ndim)):
+        if entry and dim not in kept:
+            return None
+        if entry:
+            split[kept[dim]], shape[kept[dim]] = entry, shard.value.shape[dim]
+    layer_dim = None if shard.layer_dim is None else kept.get(shard.layer_dim)
+    return Shard(Value(tuple(shape), shard.value.dtype), spec_of(split), layer_dim)
+
+
+# Differentiation leaves these two in a graph as they are, and `apply` runs them.
+GATHER, SCATTER = Primitive("gather_weight"), Primitive("scatter_gradient")
+GATHER.def_abstract_eval(
+    lambda x, gather: x.update(shape=gather.whole.shape, dtype=gather.whole.dtype)
+)
+SCATTER.def_abstract_eval(
+    lambda x, gather: x.update(shape=gather.shard.shape, dtype=gather.shard.dtype)
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def traced_gather(gather: Gather, shard: jax.Array) -> Any:
+    """A gather in a function that is being traced to a graph."""
+    return GATHER.bind(shard, gather=gather)
+
+
+traced_gather.defvjp(
+    lambda gather, shard: (GATHER.bind(shard, gather=gather), None),
+    lambda gather, _, gradient: (SCATTER.bind(gradient, gather=gather),),
+)
+
+
+def apply(mesh: Mesh, op: Op, args: Sequence[Any]) -> Sequence[jax.Array]:
+    """An `apply` for the interpreter, for graphs that may hold gathers and reduce-scatters."""
+    if op.primitive not in (GATHER, SCATTER):
+        return interpreter.apply(op, args)
+    gather, (array,) = op.params["gather"], args
+    dim, whole = STATE.dim(gather.spec), STATE.without(gather.spec)
+
+    def move(array: jax.Array, collective: Callable[[jax.Array], jax.Array], *specs: P) -> Any:
+        if not gather.manual:
+            for spec in specs:
+                array = lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+            return array
+        if TENSOR.size(mesh) == 1:
+            return collective(array)
+        split = TENSOR.dim(gather.spec)
+        return TensorAxis(mesh, manual=True).each(collective, [split], split)(array)
+
+    if op.primitive is GATHER:
+        all_gather = functools.partial(lax.all_gather, axis_name=STATE.names, axis=dim, tiled=True)
+        return [move(array.astype(gather.whole.dtype), all_gather, gather.spec, whole)]
+    scatter = functools.partial(
+        lax.psum_scatter, axis_name=STATE.names, scatter_dimension=dim, tiled=True
+    )
+    summed = move(array.astype(wide(gather.shard.dtype)), scatter, gather.spec)
+    return [summed.astype(gather.shard.dtype)]

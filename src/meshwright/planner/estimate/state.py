@@ -1,0 +1,138 @@
+"""The bytes of a step's weights, gradients and optimizer state, added up by piece and by stage."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshwright.lowering.step import Step
+from meshwright.parallel.data.partial_sums import wide
+from meshwright.parallel.pipeline.staging import Staging
+from meshwright.parallel.state import Kind, Kinds, StateSharding
+from meshwright.planner.estimate.pacing import by_stage
+from meshwright.planner.estimate.workload import Array, Workload
+from meshwright.sharding.axes import STATE
+
+
+class Sizes(NamedTuple):
+    """Bytes on one device, each for a variable or as an array with an entry for each piece."""
+
+    weights: Any
+    """As they lie between steps."""
+    copies: Any
+    """What is gathered, or cast to the compute type, once for the step."""
+    cast: Any
+    """What a cast for the whole step writes."""
+    regathered: Any
+    """What each pass gathers."""
+    fresh: Any
+    """A micro-batch's gradients, as matmuls write them."""
+    scattered: Any
+    """Those that are reduce-scattered at once, in the wide type."""
+    sums: Any
+    """A device's sums of gradients."""
+    unreduced: Any
+    """Those of the sums that the replicas have yet to add up when the step ends."""
+    reduced: Any
+    """The gradients that a device applies."""
+    shared: Any
+    """The weights that the replicas update in shards, and then gather."""
+    updated: Any
+    """The weights that a device updates."""
+    slots: Any
+    arrays: Any
+    """No bytes: the number of trained variables."""
+
+
+class Held(NamedTuple):
+    """What the variables take under some cuts."""
+
+    starts: tuple[int, ...]
+    """The first segment of each piece."""
+    pieces: Sizes
+    stages: Sizes
+    copies: Sizes
+    """For each stage, those that it reads and another keeps."""
+    layer: Sizes
+    """For each stage, the most of any one layer."""
+
+
+class _Places(NamedTuple):
+    """How many variables of each kind lie in each place, as `[kind, place]`."""
+
+    starts: tuple[int, ...]
+    pieces: Array
+    copies: Array
+    layers: Array
+
+
+class StateBytes:
+    def __init__(self, load: Workload) -> None:
+        self._load = load
+        self._places, self._held = functools.cache(self._places_of), functools.cache(self._held_of)
+        self.loose = sum(
+            math.prod(s.shape) * s.dtype.itemsize for s in load.task.slots if s.owner is None
+        )
+        """The bytes of the optimizer state that belongs to no variable, such as counters."""
+
+    def held(self, step: Step) -> Held:
+        return self._held(step.sharding, step.staging, step.microbatches.manual)
+
+    def _held_of(self, sharding: StateSharding, staging: Staging, manual: bool) -> Held:
+        starts, *places = self._places(sharding.kinds, staging)
+        sizes = np.array([self._sizes(sharding, kind, manual) for kind in sharding.layouts]).T
+        pieces, copies, layers = (sizes @ each for each in places)
+        largest = by_stage(np.maximum.reduceat(layers, starts, -1), staging.placement, np.maximum)
+        stages = by_stage(pieces, staging.placement)
+        return Held(starts, Sizes(*pieces), Sizes(*stages), Sizes(*copies), Sizes(*largest))
+
+    def _places_of(self, kinds: Kinds, staging: Staging) -> _Places:
+        chain, count = self._load.chain, len(staging.placement)
+        widths = (count, max(staging.placement) + 1, len(chain.segments))
+        pieces, copies, segments = (np.zeros((len(kinds.paths), n)) for n in widths)
+        starts = [0] + [len(chain.segments) - 1] * count
+        for row, (kind, paths) in enumerate(kinds.paths.items()):
+            for path in paths:
+                held, span = staging.variables[path], chain.read.get(path, [range(0)])[0]
+                span = span[:1] if kind.layer_dim is None else span
+                segments[row, span.start : span.stop] += 1 / max(len(span), 1)
+                for part, shape in zip(held.parts, held.shapes, strict=True):
+                    share = math.prod(shape) / math.prod(kind.shape) if held.spans else 1
+                    piece = staging.partition.holders[part][0]
+                    pieces[row, piece] += share
+                    for stage in staging.readers(part)[1:]:
+                        copies[row, stage] += share
+                    if kind.parameter and span:
+                        starts[piece] = min(starts[piece], span[min(part.start, len(span) - 1)])
+        firsts = tuple(min(starts[piece:]) for piece in range(count))
+        return _Places(firsts, pieces, copies, self._load.by_layer(segments))
+
+    def _sizes(self, sharding: StateSharding, kind: Kind, manual: bool) -> Sizes:
+        layouts, compute = sharding.layouts[kind], self._load.task.task.compute_dtype
+        stored, whole, updated = (
+            sharding.nbytes(spec, kind.shape, np.dtype("int8"))
+            for spec in (layouts.stored, STATE.without(layouts.stored), layouts.gradient)
+        )
+        size, summed = kind.dtype.itemsize, wide(kind.dtype).itemsize * kind.trained
+        casts = kind.parameter and compute is not None and compute != kind.dtype
+        read = whole * (compute.itemsize if casts else size) * kind.parameter
+        each, once = layouts.regathered, kind.parameter and not layouts.regathered
+        local = manual and not each
+        gathers = whole > updated and (whole == stored or not each)
+        slots = zip(layouts.slots, kind.slots, strict=True)
+        return Sizes(
+            weights=stored * size,
+            copies=(whole * size * (whole > stored) + read * casts) * once,
+            cast=read * casts * once,
+            regathered=read * each,
+            fresh=read * kind.trained,
+            scattered=whole * summed * each,
+            sums=(whole if local else updated) * summed,
+            unreduced=whole * summed * local,
+            reduced=updated * summed,
+            shared=whole * size * gathers * kind.trained,
+            updated=updated * size * kind.trained,
+            slots=sum(sharding.nbytes(spec, *slot) for spec, slot in slots),
+            arrays=kind.trained,
+        )
