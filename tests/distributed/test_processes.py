@@ -7,7 +7,7 @@ import commands
 import jax
 import numpy as np
 import pytest
-from runtime import two_processes as job
+from distributed import two_processes as job
 
 import meshwright as mw
 

@@ -131,7 +131,7 @@ def test_frozen_weights_are_gathered_and_never_scattered():
 
 
 def test_the_tensor_axis_keeps_its_collectives():
-    task = language("gpt2")
+    task = language("GPT2")
     pins = {"tensor": 2, "sequence_parallel": True, "microbatches": 1, "remat": "none"}
     plans = (plan_for(task, **pins | each) for each in ({"data": 2, "shard": "none"}, FSDP))
     plain, sharded = (collectives(task, plan) for plan in plans)

@@ -65,11 +65,11 @@ def main(folder, pins):
     gather, calls = agreement._gather, []
     agreement._gather = lambda *given: calls.append(1) or gather(*given)
     counts = []
-    for steps in (2, 6):
+    for steps in (1, 2, 6):  # The first follows a failure, and so checks its data's start.
         calls.clear()
         fit(f"{steps} steps", numbered(*range(steps - 1)))
         counts.append(len(calls))
-    seen["exchanges a step"] = (counts[1] - counts[0]) / 4
+    seen["exchanges a step"] = (counts[2] - counts[1]) / 4
     print(json.dumps(seen))
 
 

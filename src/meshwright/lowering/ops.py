@@ -5,14 +5,14 @@ Each gives the same result as the operation that was traced.
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.frontends.base import is_inexact
@@ -64,7 +64,7 @@ class Lowering:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
         if op.name in FUSED_ATTENTION:
             return attend(op, args, self.mesh, self.manual)
-        if self.manual and self.mesh.shape[TENSOR] > 1 and (op.effect or is_unknown(op)):
+        if self.manual and TENSOR.size(self.mesh) > 1 and (op.effect or is_unknown(op)):
             return _on_whole_arrays(op, self.mesh, args)
         if self.window is None:
             return self._apply(op, args)
@@ -143,23 +143,17 @@ def _on_whole_arrays(op: Op, mesh: Mesh, args: Sequence[jax.Array]) -> list[jax.
             return list(apply(op, own))
         return list(lax.cond(numbers[0] == 0, lambda: apply(op, own), list))
 
-    each: Callable[..., list[jax.Array]] = jax.shard_map(
-        run,
-        in_specs=(P(TENSOR), *[P()] * len(args)),
-        out_specs=P(),
-        axis_names=frozenset([TENSOR]),
-        check_vma=False,
-    )
+    axis = TensorAxis(mesh, manual=True)
+    each = axis.each(run, [0, *[None] * len(args)], None)
     # What is whole gets its gradient by a sum, and XLA's CPU backend aborts on one in bfloat16.
     args = [
         jnp.asarray(x, wide(v.dtype)) if is_inexact(v) else x
         for x, v in zip(args, op.inputs, strict=True)
     ]
-    numbers = jnp.arange(mesh.shape[TENSOR])
-    replica = mesh.abstract_mesh.update_axis_types({DATA: AxisType.Manual})
-    with jax.sharding.use_abstract_mesh(replica):
+    numbers = jnp.arange(axis.size)
+    with axis.context():
         if op.outputs:
-            return each(numbers, *args)
+            return list(each(numbers, *args))
         # Differentiating a scan drops a `shard_map` that only prints, but not a loop around one.
         shown = lax.stop_gradient(args)
         lax.while_loop(lambda again: again, lambda _: bool(each(numbers, *shown)), True)

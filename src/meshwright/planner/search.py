@@ -1,6 +1,5 @@
 """`mw.plan`: the search over the settings that the user has not pinned."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -13,7 +13,7 @@ from meshwright.errors import Error
 from meshwright.sharding.axes import ROWS
 from meshwright.sharding.lazy import LazyRows
 from meshwright.sharding.patterns import select
-from meshwright.sharding.placement import Array, is_key
+from meshwright.sharding.placement import is_key
 from meshwright.spec import Spec
 
 
