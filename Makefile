@@ -5,12 +5,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: help demo test test-quick test-gpu test-install test-hub test-manual lint bench
+.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench
 
 help:
 	@echo 'make demo          train a small GPT on two processes, and sample from it'
 	@echo 'make test          all the tests; ARGS=... goes to pytest'
 	@echo 'make test-quick    those that start no processes and are fast'
+	@echo 'make test-compile  plans compiled for NVIDIA GPUs with none at hand; installs 4 GB'
 	@echo 'make test-gpu      cuDNN and training on one GPU, with $(PYTHON) as it is'
 	@echo 'make test-install  train outside the checkout, from a wheel and from a git URL'
 	@echo 'make test-hub      models against transformers; downloads PyTorch and four models'
@@ -27,9 +28,14 @@ test: $(VENV)/.has-tools
 test-quick: $(VENV)/.has-tools
 	$(PYTEST) -m 'not slow' $(ARGS)
 
+# In an environment of its own, so that no other test can come to need a CUDA package.
+test-compile:
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/.has-cuda
+	$(VENV)-cuda/bin/python -m pytest tests_compile $(ARGS)
+
 # It installs nothing: a GPU machine has its own build of JAX, and often no network.
 test-gpu:
-	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -rfEs tests_gpu $(ARGS)
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -rfEsP tests_gpu $(ARGS)
 
 test-install: $(VENV)/.has-tools
 	.ci/check-install $(BIN)/python
@@ -62,6 +68,10 @@ $(VENV)/.has-package: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.has-tools: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
+	@touch $@
+
+$(VENV)/.has-cuda: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[cuda]' pytest pytest-timeout
 	@touch $@
 
 $(VENV)/.has-torch: $(VENV)/.has-package

@@ -8,11 +8,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from oracle import by_path, plain_loop, plan_for
+from oracle import by_path, host, plain_loop, plan_for
 
 import meshwright as mw
 from meshwright.models.presets import next_token_loss
-from meshwright.runtime.check.preview import lower_step
 
 ROWS, LENGTH, VOCABULARY, STEPS = 8, 64, 96, 3
 SIZES = {"vocabulary": VOCABULARY, "context": LENGTH, "width": 64, "heads": 4, "layers": 2}
@@ -155,14 +154,29 @@ def test_verify_agrees_at_the_default_precision(dtype):
     task = dataclasses.replace(task_of("Llama", dtype))  # Not yet traced at another precision.
     report = mw.verify(task, plan_for(task, microbatches=2))
     assert report, str(report)
-    assert not report.notes
+    # A plain loop in bfloat16 may itself be 5% off, and then `verify` compares in float32.
+    assert dtype == "bfloat16" or not report.notes
 
 
-def test_a_step_in_bfloat16_runs_cudnn_in_both_passes():
-    task = task_of("Llama", "bfloat16")
-    text = lower_step(task, plan_for(task, microbatches=2)).as_text()
-    assert text.count("__cudnn$fmhaSoftmaxBackward") >= 1
-    assert text.count("__cudnn$fmhaSoftmax") > text.count("__cudnn$fmhaSoftmaxBackward")
+def test_a_step_that_is_not_finite_changes_nothing():
+    task, data = task_of("Llama", "bfloat16"), list(batches("Llama"))
+    trainer = mw.Trainer(task, plan_for(task, microbatches=2, remat="full"))
+    losses = train(trainer, data[:1])
+    before = jax.tree.map(host, [dict(trainer.variables), dict(trainer.slots)])
+    assert np.isnan(trainer.step(data[1] | {"mask": np.zeros_like(data[1]["mask"])}).loss)
+    assert trainer.steps == 1
+    after = jax.tree.map(host, [dict(trainer.variables), dict(trainer.slots)])
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+    losses += train(trainer, data[1:])
+    assert_trained(trainer, losses, expected("Llama"), TOLERANCES["bfloat16"])
+
+
+def test_float16_trains_as_the_plain_loop():
+    """One step, since a later one may overflow and be skipped."""
+    task = task_of("Llama", "float16")
+    trainer = mw.Trainer(task, plan_for(task, microbatches=2))
+    losses = train(trainer, [task.batch])
+    assert_trained(trainer, losses, expected("Llama", steps=1), TOLERANCES["bfloat16"])
 
 
 def test_a_large_llama_is_planned_with_micro_batches():

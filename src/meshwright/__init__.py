@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from meshwright.ir.rowwise import rowwise
     from meshwright.planner.search import plan
     from meshwright.plans.plan import Plan
+    from meshwright.runtime.check.compiling import check
     from meshwright.sharding.layouts import LayoutMap
     from meshwright.sharding.meshes import mesh
     from meshwright.spec import Spec
@@ -39,6 +40,7 @@ __all__ = [
     "Task",
     "Trainer",
     "analyze",
+    "check",
     "data",
     "initialize",
     "mesh",
@@ -64,6 +66,7 @@ _MODULES = {
     "Task": "task",
     "Trainer": "training.trainer",
     "analyze": "cost.analysis",
+    "check": "runtime.check.compiling",
     "initialize": "distributed.processes",
     "mesh": "sharding.meshes",
     "plan": "planner.search",

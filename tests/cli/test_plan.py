@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -63,13 +64,35 @@ def test_the_batch_and_the_sequence_reach_the_estimate(command):
     assert activations("--batch 16 --sequence 12") == 6 * activations("") > 0
 
 
+@pytest.mark.slow
 def test_check_lists_the_reduction_of_the_gradients(command):
-    line = "plan job.py --cluster h100:8 --data-parallel 8 --shard none --check --json"
-    status, out, err = command(line)
+    line = "plan job.py --cluster h100:16 --batch 16 --data-parallel 16 --shard none --check"
+    status, out, err = command(f"{line} --json --html r.html")
     assert status == 0, err
-    (reduction,) = json.loads(out)["collectives"]
+    record = json.loads(out)
+    (reduction,) = record["collectives"]
     assert (reduction["kind"], reduction["axis"]) == ("all-reduce", "data")
     assert reduction["nbytes"] == pytest.approx(2 * 16 * 4, abs=8)
+    assert 2 * 16 * 4 < record["check"]["peak_bytes"] < record["check"]["memory"]
+    assert all(text in Path("r.html").read_text() for text in ("all-reduce", "The step compiles"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "expected", "message"),
+    [
+        ("os.abort()", 128 + signal.SIGABRT, "The compiler was ended by signal 6"),
+        ("raise jax.errors.JaxRuntimeError('INTERNAL: no')", 2, "does not compile for simulated"),
+    ],
+)
+def test_a_compiler_that_fails_leaves_a_message_and_the_plan(command, fault, expected, message):
+    Path("job.py").write_text(
+        f"{TASK}\nimport jax, os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        f"def fail(*_, **__): {fault}\njax.stages.Lowered.compile = fail"
+    )
+    status, out, err = command("plan job.py --cluster tpu-v4:2 --check --json --save p.json")
+    assert (status, message in err, "Traceback" in err) == (expected, True, False), err
+    assert json.loads(out) == json.loads(Path("p.json").read_text())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import pytest
 from oracle import by_path, plain_loop, plan_for
 
 import meshwright as mw
-from meshwright.runtime.check.preview import lower_step
 
 ROWS, LENGTH, WIDTH, HEADS = 6, 4, 32, 4
 
@@ -61,12 +60,13 @@ def test_a_plan_with_the_kernel_trains_as_one_device_without_it(pins):
         assert np.linalg.norm(found[path] - expected) < 0.02 * moved, path
 
 
-def test_each_device_runs_the_kernel_on_its_own_rows_and_heads():
+def test_each_device_runs_the_kernel_on_its_own_rows_and_heads(compiled_step):
     task = task_with("cudnn")
-    lowered = lower_step(task, plan_for(task, data=2, tensor=2, shard="weights", regather=True))
+    plan = plan_for(task, data=2, tensor=2, shard="weights", regather=True)
+    text = compiled_step(task, plan, optimised=False)
     scores = f"x{LENGTH}x{LENGTH}xf32"
-    assert f"<{ROWS // 2}x{HEADS // 2}{scores}" in lowered.as_text()
-    assert f"<{ROWS}x{HEADS}{scores}" not in lowered.as_text()
+    assert f"<{ROWS // 2}x{HEADS // 2}{scores}" in text
+    assert f"<{ROWS}x{HEADS}{scores}" not in text
 
 
 def test_the_kernel_keeps_rows_apart():

@@ -1,24 +1,18 @@
 """`meshwright plan`."""
 
-import dataclasses
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import meshwright as mw
 from meshwright import disk
-from meshwright.cli import options, output, targets
+from meshwright.cli import isolation, options, output, targets
 from meshwright.cli.flags import Given
 from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.recipe import Recipe, with_shape
 from meshwright.errors import Error
-
-if TYPE_CHECKING:
-    from meshwright.plans.printing import Table
-    from meshwright.runtime.check.preview import Traffic
 
 
 @with_pins
@@ -48,47 +42,55 @@ def plan(
     ] = None,
     check: Annotated[
         bool,
-        typer.Option(
-            "--check", help="Compile the step on simulated devices; list its collectives."
-        ),
+        typer.Option("--check", help="Compile the step; show its memory, collectives and kernels."),
     ] = False,
     as_json: options.AsJson = False,
     shape: Given,
     pins: Pins,
 ) -> None:
     """Find the best plan for a cluster, and explain it. No accelerator is needed."""
+    recipe = Recipe(files=options.data_files(context, data), **shape)
+    if check and not isolation.in_child():
+        raise typer.Exit(isolation.run_in_child(context.obj, as_json))
+
     from meshwright.cli.report import page
+    from meshwright.hardware.compile_targets import compiles_for_gpus
     from meshwright.plans.file import to_json
 
-    recipe = Recipe(files=options.data_files(context, data), **shape)
     cluster = None if cluster_name is None else _cluster(cluster_name, memory)
     if cluster is not None:
         if cpu_devices is not None:
             raise Error("--cluster and --cpu-devices both say what to plan for. Leave one out.")
-        cpu_devices = cluster.devices if check else None
+        # A model that saw a GPU here could ask for kernels that the CPU's compiler lacks.
+        cpu_devices = 1 if check and not compiles_for_gpus(cluster) else None
     with (
         output.opened(as_json) as out,
         targets.opened(name, recipe, cpu_devices, weights=False) as target,
     ):
         cluster = cluster or mw.Cluster.local(memory=memory)
         found = target.plan(pins, cluster)
-        subject = _subject(name, target.task, cluster)
+        subject, record = _subject(name, target.task, cluster), to_json(found.report)
         if not as_json:
             out.say(f"{subject}\n{found}")
-        record, tables = to_json(found.report), []
-        if check:
-            from meshwright.runtime.check.preview import compile_step
-
-            out.say("\nCompiling the step, which takes minutes for a deep model.")
-            traffic = compile_step(target.task, found)
-            record["collectives"] = [dataclasses.asdict(each) for each in traffic]
-            tables = [_traffic_table(traffic)] * bool(traffic)
-            if not as_json:
-                out.say("\n" + "\n\n".join([*map(str, tables), "The step compiles."]))
         if save is not None:
             found.save(save)
         if html is not None:
-            disk.write_text(html, page(subject, found, cluster.memory, tables))
+            disk.write_text(html, page(subject, found, cluster.memory))
+        if check:
+            from meshwright.runtime.check import result
+
+            out.say("\nCompiling the step, which takes minutes for a deep model.\n")
+            try:
+                with isolation.compiling(record):
+                    checked = mw.check(target.task, found, cluster)
+            except Error:
+                out.record(**record)
+                raise
+            out.say(result.verdict(checked) if as_json else checked)
+            record |= result.to_json(checked)
+            if html is not None:
+                tables = [*result.tables(checked), result.findings_table(checked)]
+                disk.write_text(html, page(subject, found, cluster.memory, tables))
         out.record(**record)
 
 
@@ -113,11 +115,3 @@ def _subject(name: str, task: "mw.Task", cluster: "mw.Cluster") -> str:
     batch = f"{traced(task).example.rows:,} rows" + (f" of {length:,} tokens" if length else "")
     devices = f"{cluster.devices:,} x {cluster.name} ({human_bytes(cluster.memory)})"
     return printable(f"{name} on {devices}, with batches of {batch}")
-
-
-def _traffic_table(traffic: Sequence["Traffic"]) -> "Table":
-    from meshwright.plans.printing import Table, human_bytes
-
-    rows = [["part of the step", "collective", "axis", "calls", "bytes"]]
-    rows += [[t.part, t.kind, t.axis, f"{t.calls:,}", human_bytes(t.nbytes)] for t in traffic]
-    return Table("Collectives in each step, on one device", rows, 2)

@@ -7,6 +7,8 @@ Options = dict[str, str | int | bool]
 _COMBINED_BYTES = 128 * 2**20
 
 # An unknown name is an error, so only names that every supported JAX knows belong here.
+# XLA's pipelining of collectives is left off. In a loop over micro-batches it gathers every weight
+# a whole trip ahead, and so holds what FSDP is there to free.
 _OPTIONS: Options = {
     # Start collectives early and wait for them late, so that kernels run meanwhile.
     "xla_gpu_enable_latency_hiding_scheduler": True,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from meshwright.hardware.gpu_options import gpu_options
 from meshwright.sharding.topology import host_size
 
 
@@ -23,4 +24,4 @@ class Target:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """XLA's options for every program of a step."""
-        return {}
+        return gpu_options() if self.platform == "gpu" else {}

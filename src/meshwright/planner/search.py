@@ -7,6 +7,7 @@ from meshwright.collector import collector_paused
 from meshwright.errors import Error
 from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
+from meshwright.hardware.presets import JAX_SHARE
 from meshwright.hardware.targets import Target
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.tensor.layouts import tensor_layouts
@@ -31,8 +32,6 @@ _TINY = 2e8
 _MARGIN, _MEASURED_MARGIN = 0.01, 0.03
 # Keeping the whole batch gets a word about speed if it costs more than this factor.
 _WORTH_A_WORD = 1.05
-# The share of a GPU's memory that JAX takes by default.
-_JAX_SHARE = 0.75
 
 
 def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
@@ -124,9 +123,9 @@ class _Search:
 
     def _cautions(self, winner: Ranked) -> Iterator[str]:
         share = winner.estimate.peak_bytes / self._cluster.memory
-        if share > _JAX_SHARE and self._cluster.platform == "gpu" and not self._cluster.members:
+        if share > JAX_SHARE and self._cluster.platform == "gpu" and not self._cluster.members:
             yield (
-                f"The plan takes {share:.0%} of a GPU's memory, of which JAX uses {_JAX_SHARE:.0%} "
+                f"The plan takes {share:.0%} of a GPU's memory, of which JAX uses {JAX_SHARE:.0%} "
                 "by default. Raise XLA_PYTHON_CLIENT_MEM_FRACTION, or plan with a smaller memory=."
             )
         if winner.choice.sequence_parallel and winner.choice.tensor == 1:

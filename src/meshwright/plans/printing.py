@@ -43,12 +43,12 @@ def describe(report: Report) -> str:
         head.append("Estimate: " + ", ".join(f"{name} {value}" for name, value in figures))
         tables += [memory_table(estimate), time_table(estimate)]
     tables += [variables_table(report)] if report.variables else []
-    parts = ["\n".join(map(_wrapped, head)), *map(str, tables)]
+    parts = ["\n".join(map(wrapped, head)), *map(str, tables)]
     others = alternatives_table(report)
     reasons = ["{}: {}, {}. {}".format(*row) for row in others.rows[1:]]
     for title, items in ((others.title, reasons), ("Notes", report.notes)):
         if items:
-            parts.append("\n".join([title, *(_wrapped(f"- {item}") for item in items)]))
+            parts.append("\n".join([title, *(wrapped(f"- {item}") for item in items)]))
     return "\n\n".join(parts)
 
 
@@ -182,7 +182,8 @@ def _setting(value: Any) -> str:
     return str(list(value) if isinstance(value, tuple) else getattr(value, "name", value))
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str) -> str:
+    """A paragraph as lines for a terminal."""
     return textwrap.fill(
         printable(" ".join(text.split())),
         100,

@@ -38,17 +38,22 @@ def start(task: TracedTask, plan: Plan) -> tuple[Engine, Target]:
             "Every process must load the same files and use the same settings. Draw random "
             "numbers from the key that init is given, or seed NumPy.",
         )
+    require_trainable(task, plan)
+    devices = _devices(plan)
+    step = lower(task, plan, Target.of(devices))
+    if step.target.platform == "cpu":
+        keep_freed_memory()
+    return engine_for(step, Stages(stage_meshes(plan, devices), step.target)), step.target
+
+
+def require_trainable(task: TracedTask, plan: Plan) -> None:
+    """Refuse another model's plan, and an optimizer that cannot run."""
     if plan.report.fingerprint not in (None, task.fingerprint):
         raise Error(
             "The plan was made for another model: the paths, shapes or types of the variables "
             "differ. Call mw.plan on this task."
         )
     check_optimizer(task)
-    devices = _devices(plan)
-    step = lower(task, plan, Target.of(devices))
-    if step.target.platform == "cpu":
-        keep_freed_memory()
-    return engine_for(step, Stages(stage_meshes(plan, devices), step.target)), step.target
 
 
 def engine_for(step: Step, stages: Stages) -> Engine:

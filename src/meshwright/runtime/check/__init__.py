@@ -1,1 +1,1 @@
-"""Ahead-of-time compilation of a plan's programs from shapes alone, and their collectives."""
+"""`mw.check`: the memory, collectives and kernels of a step, by the compiler."""

@@ -1,91 +1,88 @@
-"""Counting the collectives in a compiled program's HLO text."""
+"""The collectives of a compiled program: their mesh axes, their bytes, and whether they overlap."""
 
 import collections
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import jax
 import numpy as np
 
-from meshwright.sharding.axes import AXIS_NAMES
+from meshwright.runtime.check.hlo import Run, bytes_by_dtype, numbers
 
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\("
+_OPCODE = re.compile(
+    r"((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute"
+    r"|collective-broadcast)(-start|-done)?"
 )
-_HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
-_CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|\S+)")
-_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+_SYNCHRONOUS = '"is_sync":true'
 
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """`nbytes` is the size of its results on one device."""
+    """One call. `nbytes` is the size of its results on one device."""
 
     kind: str
     axis: str
+    """The mesh axes that it crosses, joined by commas."""
+    dtype: str
     nbytes: int
+    overlapped: bool
+    """Whether anything is scheduled between its start and its end, however short."""
 
 
-def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """A program to be read, not run: its machine code is not optimised, to save time."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-    return lowered.compile(options)
+def collectives(runs: Iterable[Run], mesh: Mapping[str, int]) -> collections.Counter[Collective]:
+    """How often each collective runs, in a program for a mesh with these sizes."""
+    found: collections.Counter[Collective] = collections.Counter()
+    started = {}
+    for each, times, callers in runs:
+        if not (match := _OPCODE.fullmatch(each.opcode)):
+            continue
+        kind, phase = match.groups()
+        if phase == "-start":  # Its type holds the operands too, so the end gives the size.
+            started[each.name] = each
+            continue
+        start = started[re.findall(r"%([\w.-]+)", each.rest)[0]] if phase else each
+        starts = [x for x in (*callers, start) if x.opcode.endswith("-start")]
+        overlapped = any(_SYNCHRONOUS not in x.rest for x in starts)
+        sizes = bytes_by_dtype(each.result)
+        axis, dtype = _axes(start.rest, mesh), ", ".join(sorted(sizes))
+        found[Collective(kind, axis, dtype, sum(sizes.values()), overlapped)] += times
+    return found
 
 
-def collectives(text: str, tensor: int) -> collections.Counter[Collective]:
-    """How often each collective runs, in a program for a (data, tensor) mesh.
-
-    A loop's body counts for each trip, or once if the trips are not known; every branch counts.
-    """
-    found: dict[str, collections.Counter[Collective]] = {}
-    counts: collections.Counter[Collective] = collections.Counter()
-    entry = counts
-    for line in text.splitlines():  # A computation stands above those that call it.
-        if header := _HEADER.match(line):
-            counts = found[header[2]] = collections.Counter()
-            entry = counts if header[1] else entry
-        elif match := _COLLECTIVE.search(line):
-            counts[Collective(match[2], _axis(line, tensor), _nbytes(match[1]))] += 1
-        else:
-            trips = int(known[1]) if (known := _TRIPS.search(line)) else 1
-            for name in re.findall(r"[\w.-]+", " ".join(_CALLED.findall(line))):
-                counts.update({each: n * trips for each, n in found.get(name, {}).items()})
-    return entry
+def _axes(attributes: str, mesh: Mapping[str, int]) -> str:
+    """The mesh axes along which the devices of some group differ."""
+    sizes = tuple(mesh.values())
+    groups = _groups(attributes) or [np.arange(math.prod(sizes))]
+    places = [np.unravel_index(group, sizes) for group in groups]
+    return ", ".join(name for i, name in enumerate(mesh) if any(np.ptp(x[i]) for x in places))
 
 
-def _nbytes(results: str) -> int:
-    arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", results)
-    return sum(math.prod(_numbers(shape)) * int(bits or 8) // 8 for bits, shape in arrays)
+def _groups(attributes: str) -> list[np.ndarray]:
+    """XLA writes groups as lists, as a reshaped range, or as axes of a mesh of its own."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", attributes):
+        return [np.array(numbers(group)) for group in re.findall(r"\{(.*?)\}", listed[1])]
+    if ranged := re.search(r"replica_groups=\[([\d,]+)\]<=(\S+)", attributes):
+        return list(_range(ranged[2]).reshape(numbers(ranged[1])))
+    if mesh := re.search(r"replica_groups=mesh\[(.*?)\](.*?) \{(.*?)\}", attributes):
+        return [_first_group(*mesh.groups())]
+    return []
 
 
-def _axis(line: str, tensor: int) -> str:
-    """The mesh axes along which the devices of a group differ."""
-    groups = [np.divmod(group, tensor) for group in _groups(line)]
-    crossed = [any(len(set(group[i])) > 1 for group in groups) for i in range(2)]
-    return ", ".join(name for name, used in zip(AXIS_NAMES, crossed, strict=True) if used)
-
-
-def _groups(line: str) -> Iterator[np.ndarray]:
-    """XLA writes groups as lists, as a reshaped range, or as axes of a mesh."""
-    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", line):
-        yield from (np.array(_numbers(group)) for group in re.findall(r"\{(.*?)\}", listed[1]))
-    elif ranged := re.search(r"replica_groups=\[([\d,]+)\]<=(\[[\d,]+\](?:T\([\d,]+\))?)", line):
-        yield _range(ranged[2]).reshape(_numbers(ranged[1]))[0]
-    elif mesh := re.search(r"replica_groups=mesh\[(.*?)\](.*?) \{(.*?)\}", line):
-        sizes = {name: int(n) for name, n in re.findall(r"'(.*?)'=(\d+)", mesh[1])}
-        ids = _range(mesh[2]) if "[" in mesh[2] else np.array(_numbers(mesh[2]))
-        grid = (ids if ids.size else np.arange(math.prod(sizes.values()))).reshape(*sizes.values())
-        yield grid[tuple(slice(None) if f"'{name}'" in mesh[3] else 0 for name in sizes)].ravel()
+def _first_group(axes: str, order: str, used: str) -> np.ndarray:
+    """`'x':(2)4` among the used axes is the factor 4 of `x` that follows a factor of 2."""
+    sizes = {name: int(n) for name, n in re.findall(r"'(.*?)'=(\d+)", axes)}
+    steps: dict[str, list[int]] = {name: [0] for name in sizes}
+    for name, before, factor in re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", used):
+        count = int(factor or sizes[name])
+        stride = sizes[name] // (int(before or 1) * count)
+        steps[name] = [step + i * stride for step in steps[name] for i in range(count)]
+    ids = _range(order) if "[" in order else np.array(numbers(order))
+    grid = (ids if ids.size else np.arange(math.prod(sizes.values()))).reshape(*sizes.values())
+    return grid[np.ix_(*steps.values())].ravel()
 
 
 def _range(text: str) -> np.ndarray:
     shape, _, order = text.partition("T")
-    grid = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
-    return grid.transpose(_numbers(order)) if order else grid
-
-
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)]
+    grid = np.arange(math.prod(numbers(shape))).reshape(numbers(shape))
+    return grid.transpose(numbers(order)) if order else grid
