@@ -201,6 +201,30 @@ def test_a_users_own_schedule_runs():
     assert_matches(chain_task(), [rows(7), rows(2)], stages=2, microbatches=3, schedule=schedule)
 
 
+def v_schedule(microbatches, split):
+    """Four pieces on the stages 0, 1, 1, 0, with each micro-batch one piece behind the last."""
+    passes = [("forward", p) for p in range(4)] + [("backward", p) for p in (3, 2, 1, 0)]
+    passes += [("weights", p) for p in range(4)] * split
+    timed = sorted((t + i, k, i, p) for i in range(microbatches) for t, (k, p) in enumerate(passes))
+    return mw.schedules.Schedule([[a[1:] for a in timed if a[3] in on] for on in ((0, 3), (1, 2))])
+
+
+@pytest.mark.parametrize(
+    ("scanned", "split", "pins"),
+    [(False, True, {}), (True, False, {"data": 2, "shard": "weights", "regather": True})],
+)
+def test_pieces_that_are_placed_as_a_v_equal_one_device(scanned, split, pins):
+    task = language_task(optimizer=CLIPPED, rows=6, layers=4, scanned=scanned)
+    cuts = [f"blocks[{i}]" if scanned else f"blocks/{i}" for i in (1, 2, 3)]
+    pins = {"schedule": v_schedule(3, split), "cuts": cuts, "chunks": 2, **pins}
+    trainer = assert_matches(task, [tokens(6, 1), tokens(6, 2)], stages=2, microbatches=3, **pins)
+    stages = [held.stages for held in trainer.plan.report.variables if "up/kernel" in held.path]
+    assert stages == [(0,), (1,), (1,), (0,)]
+    # Both ends of the V are on the first stage, so the tied embedding goes nowhere.
+    assert trainer.variables["embed/embedding"].devices() == set(jax.devices()[: trainer.plan.data])
+    assert not any("Several stages" in note for note in trainer.plan.notes)
+
+
 def test_a_model_that_is_called_twice_is_cut_by_depth():
     def loss(weights, x):
         def encode(x):

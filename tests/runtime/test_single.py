@@ -17,6 +17,7 @@ from toys import (
     masked_mean,
     points,
     predict,
+    squared_error,
     token_losses,
     tokens,
 )
@@ -199,6 +200,31 @@ def test_gradients_are_reduced_once_and_outside_the_loop(shard, compiled_step):
     collective = r" (all-reduce|reduce-scatter|all-gather)(-start)?\("
     assert " while(" in entry
     assert len(re.findall(collective, text)) == len(re.findall(collective, entry)) > 0
+
+
+def through_own_shard_map(params, batch):
+    mapped = jax.shard_map(jnp.tanh, mesh=mw.mesh(2, data=2, tensor=1), in_specs=P(), out_specs=P())
+    return squared_error(params | {"w": mapped(params["w"])}, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (squared_error, None),
+        (through_own_shard_map, "a shard_map of its own"),
+        (lambda params, batch: jnp.sort(predict(params, batch), 0)[0].sum(), "each other's rows"),
+    ],
+)
+def test_a_note_says_why_gradients_are_reduced_for_each_microbatch(loss, cause):
+    def notes(**pins):
+        return [n for n in plan_for(linear_task(loss), **pins).notes if "its own gradient" in n]
+
+    assert [cause in note for note in notes(data=2, microbatches=2)] == [True] * bool(cause)
+    assert notes(data=2) == notes(microbatches=2) == []
+
+
+def test_a_loss_with_its_own_shard_map_equals_one_device():
+    assert_matches(linear_task(through_own_shard_map), [points(8), points(7)], data=2, microbatches=2)
 
 
 def test_only_full_recomputation_repeats_the_matmuls_by_weights(compiled_step):

@@ -4,10 +4,12 @@ import collections
 import dataclasses
 
 from meshwright.errors import listing
+from meshwright.hardware.targets import Target
 from meshwright.ir.rows.analysis import BatchAnalysis
+from meshwright.lowering.step import Step, lower
 from meshwright.parallel.pipeline.pieces import Part
-from meshwright.parallel.pipeline.staging import Staging, staging
-from meshwright.parallel.state import StateSharding, state_sharding
+from meshwright.parallel.pipeline.staging import Staging
+from meshwright.parallel.state import StateSharding
 from meshwright.plans.plan import Plan
 from meshwright.plans.report import Holding
 from meshwright.sharding.layouts import describe
@@ -27,21 +29,18 @@ def example_analysis(task: TracedTask) -> BatchAnalysis:
     return task.analysis(task.example, True)
 
 
-def review(task: TracedTask, plan: Plan) -> Plan:
-    """`plan` with its notes, its table of variables and the model's fingerprint.
-
-    Raises `Error` if the plan does not work for the task.
-    """
-    layouts, placed = state_sharding(task, plan), staging(task, plan)
-    holdings = _holdings(task, layouts, placed)
-    notes = (*plan.notes, *_row_notes(task, plan), *layouts.notes, *_stage_notes(plan, placed))
-    return plan.with_report(notes=notes, variables=holdings, fingerprint=task.fingerprint)
+def review(step: Step, plan: Plan) -> Plan:
+    """`plan`, of which `step` is the lowering, with its notes, its variables and a fingerprint."""
+    holdings = _holdings(step.task, step.sharding, step.staging)
+    notes = (*plan.notes, *_row_notes(step), *step.sharding.notes, *_stage_notes(step))
+    return plan.with_report(notes=notes, variables=holdings, fingerprint=step.task.fingerprint)
 
 
-def with_microbatches(task: TracedTask, plan: Plan, count: int) -> Plan:
+def with_microbatches(task: TracedTask, plan: Plan, target: Target, count: int) -> Plan:
     """`plan` with another count of micro-batches, and the notes that are true of that count."""
-    changed, placed = dataclasses.replace(plan, microbatches=count), staging(task, plan)
-    old, new = ([*_row_notes(task, p), *_stage_notes(p, placed)] for p in (plan, changed))
+    changed = dataclasses.replace(plan, microbatches=count)
+    steps = (lower(task, each, target) for each in (plan, changed))
+    old, new = ([*_row_notes(step), *_stage_notes(step)] for step in steps)
     kept = [note for note in plan.notes if note not in old and not note.startswith(ORDERED)]
     return plan.with_report(settings=changed.report.settings, notes=(*kept, *new), estimate=None)
 
@@ -67,8 +66,9 @@ def _holdings(task: TracedTask, layouts: StateSharding, placed: Staging) -> tupl
     return tuple(holdings)
 
 
-def _stage_notes(plan: Plan, placed: Staging) -> list[str]:
-    notes, trained = [], set(placed.task.trained)
+def _stage_notes(step: Step) -> list[str]:
+    plan, placed = step.plan, step.staging
+    notes, trained = [], set(step.task.trained)
     tied = [p.path for p in placed.partition.parts if p.path in trained and placed.readers(p)[1:]]
     if tied:
         notes.append(
@@ -83,8 +83,8 @@ def _stage_notes(plan: Plan, placed: Staging) -> list[str]:
     return notes
 
 
-def _row_notes(task: TracedTask, plan: Plan) -> list[str]:
-    notes = []
+def _row_notes(step: Step) -> list[str]:
+    notes, task, plan = [], step.task, step.plan
     rows, count = task.example.rows, plan.microbatches
     if reason := example_analysis(task).reason:
         outcome = (
@@ -106,9 +106,14 @@ def _row_notes(task: TracedTask, plan: Plan) -> list[str]:
             f"microbatches={count}. The result is exact, but some devices idle: a multiple of "
             f"{plan.data * count} rows is faster."
         )
-    if plan.data > 1 and count > 1 and (reason or example_analysis(task).state_reads_rows):
+    if plan.data > 1 and step.microbatches.count > 1 and not step.microbatches.manual:
+        cause = (
+            "the loss has an operation that needs the whole mesh, such as a shard_map of its own"
+            if step.microbatches.split.separable
+            else "the replicas must see each other's rows"
+        )
         notes.append(
-            "Each micro-batch reduces its own gradient, because the replicas must see each "
-            "other's rows. Fewer microbatches send less."
+            f"Each micro-batch reduces its own gradient, because {cause}. Fewer microbatches "
+            "send less."
         )
     return notes

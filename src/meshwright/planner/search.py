@@ -95,7 +95,7 @@ class _Search:
             device_ids=tuple(device.id for device in self._cluster.members),
             pinned=frozenset(self._pins),
         )
-        return review(self._task, draft)
+        return review(step, draft)
 
     def _order_notes(self, winner: Ranked) -> list[str]:
         """What follows from a loss whose numbers depend on the count of micro-batches."""
