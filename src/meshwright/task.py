@@ -120,7 +120,7 @@ class TracedTask:
             zeros = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.example.leaves]
             batch = self.example.unflatten(zeros)
             with explaining(self.example, self.example):
-                return self._call_loss(model, batch, jax.random.key(0), True)
+                return self.call_loss(model, batch, jax.random.key(0), True)
 
         return trace_init(self.task.init, self.task.seed, exercise, AXIS_NAMES)
 
@@ -148,15 +148,9 @@ class TracedTask:
         text = "\n".join(f"{p} {shapes[p].shape} {shapes[p].dtype}" for p in sorted(shapes))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def with_optimizer(self, optimizer: Any) -> "TracedTask":
-        """The same model and loss under another optimizer, without tracing `init` again."""
-        other = traced(dataclasses.replace(self.task, optimizer=optimizer))
-        other.abstract_model = self.abstract_model
-        return other
-
-    def with_seed(self, seed: int) -> "TracedTask":
-        """The same model and loss with other keys for the loss, without tracing `init` again."""
-        other = traced(dataclasses.replace(self.task, seed=seed))
+    def with_changes(self, **changes: Any) -> "TracedTask":
+        """With another optimizer, or another seed for the loss, without tracing `init` again."""
+        other = traced(dataclasses.replace(self.task, **changes))
         other.abstract_model = self.abstract_model
         return other
 
@@ -183,7 +177,7 @@ class TracedTask:
         whole = self.loss_graph(batch, training)
         return BatchAnalysis(whole, lambda rows: self.loss_graph(batch.with_rows(rows), training))
 
-    def _call_loss(self, model: Any, batch: Any, key: Any, training: bool) -> Any:
+    def call_loss(self, model: Any, batch: Any, key: Any, training: bool) -> Any:
         offered = {"key": key, "training": training}
         extras = {name: value for name, value in offered.items() if takes(self.task.loss, name)}
         return self.task.loss(model, batch, **extras)
@@ -191,7 +185,7 @@ class TracedTask:
     def _trace_loss(self, batch: BatchShape, training: bool) -> LossGraph:
         model, trained, dtype = self.abstract_model, self.trained, self.task.compute_dtype
         with explaining(batch, self.example):
-            return trace_loss(self._call_loss, model, trained, self.frozen, batch, training, dtype)
+            return trace_loss(self.call_loss, model, trained, self.frozen, batch, training, dtype)
 
 
 def _compute_dtype(dtype: Any) -> Any:

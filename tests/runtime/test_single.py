@@ -224,7 +224,9 @@ def test_a_note_says_why_gradients_are_reduced_for_each_microbatch(loss, cause):
 
 
 def test_a_loss_with_its_own_shard_map_equals_one_device():
-    assert_matches(linear_task(through_own_shard_map), [points(8), points(7)], data=2, microbatches=2)
+    assert_matches(
+        linear_task(through_own_shard_map), [points(8), points(7)], data=2, microbatches=2
+    )
 
 
 def test_only_full_recomputation_repeats_the_matmuls_by_weights(compiled_step):

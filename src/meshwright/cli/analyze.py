@@ -84,8 +84,7 @@ def _rows(layers: Mapping[str, "mw.Cost"]) -> Iterator[tuple[str, ...]]:
         yield (f"{first}..{rest[-1].removeprefix(stem)}, each" if rest else first, *cells)
 
 
-def _table(layers: Mapping[str, "mw.Cost"], total: "mw.Cost") -> Iterator[str]:
-    rows = [_HEADINGS, *_rows(layers), ("total", *_cells(total))]
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for label, *cells in rows:
-        yield "  ".join([label.ljust(first), *map(str.rjust, cells, others)])
+def _table(layers: Mapping[str, "mw.Cost"], total: "mw.Cost") -> list[str]:
+    from meshwright.plans.printing import table
+
+    return table([_HEADINGS, *_rows(layers), ("total", *_cells(total))], len(_HEADINGS) - 1)

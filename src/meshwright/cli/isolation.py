@@ -1,4 +1,4 @@
-"""Running `plan --check` in a child process, since a compiler that aborts takes its process along."""
+"""Running `plan --check` in a child process, as a compiler that aborts ends its process."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ def in_child() -> bool:
 
 @contextlib.contextmanager
 def compiling(plan: Mapping[str, Any]) -> Iterator[None]:
-    """In the child: leave the plan's JSON where the parent finds it, should this block never end."""
+    """In the child: leave the plan's JSON for the parent, should this block never end."""
     record = Path(os.environ[_VARIABLE])
     record.write_text(json.dumps(plan))
     try:

@@ -19,8 +19,8 @@ from meshwright.data.order import Split
 from meshwright.data.text import text_split
 from meshwright.data.tokenizing import BYTE_VOCABULARY, BYTES, load_tokenizer, tokenizer_folder
 from meshwright.errors import Error, listing
-from meshwright.models.hub import download, files
-from meshwright.models.hub.architectures import format_of
+from meshwright.models.hub import download
+from meshwright.models.hub.architectures import read_config
 from meshwright.models.hub.variables import Origin
 from meshwright.models.presets import PRESETS, Preset
 from meshwright.spec import Spec
@@ -98,11 +98,7 @@ def _published(name: str, recipe: Recipe, weights: bool) -> _Source:
             "Python file (.py) that defines `task`."
         )
     folder = download.with_config(name)
-    settings = files.read_json(folder / files.CONFIG)
-    try:
-        config = format_of(settings.get("model_type")).read(settings)
-    except (Error, TypeError) as error:
-        raise Error(f"'{folder / files.CONFIG}': {error}") from None
+    _, config, _ = read_config(folder)
     if weights:
         download.fetch_rest(name, folder)
     rows, rate = (32, 1e-4) if isinstance(config, models.ResNetConfig) else (8, 5e-5)

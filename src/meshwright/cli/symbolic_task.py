@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from meshwright.cost.analysis import Subject
 from meshwright.cost.figures import Cost
@@ -13,7 +12,6 @@ from meshwright.errors import Error, whole_number
 from meshwright.sharding.batches import Leaf
 from meshwright.spec import Spec
 from meshwright.task import Task, traced
-from meshwright.variables.abstract_model import takes
 
 
 def task_cost(task: Task, sizes: Mapping[str, int]) -> Cost:
@@ -46,11 +44,8 @@ def task_cost(task: Task, sizes: Mapping[str, int]) -> Cost:
 
 def sequence_length(task: Task) -> int | None:
     """The second axis of the example's first array of token ids."""
-    for leaf in traced(task).example.leaves:
-        ids = len(leaf.shape) == 2 and jnp.issubdtype(leaf.dtype, jnp.integer)
-        if ids and leaf.row_axis is not None:
-            return leaf.shape[1 - leaf.row_axis]
-    return None
+    ids = traced(task).example.token_ids
+    return None if ids is None else ids.shape[ids.row_axis == 0]
 
 
 def resized_example(task: Task, rows: int | str, sequence: int | str | None) -> Any:
@@ -69,12 +64,8 @@ def resized_example(task: Task, rows: int | str, sequence: int | str | None) -> 
 
 
 def _cost(task: Task, sizes: Mapping[str, Any], assume: Any) -> Cost:
-    def init(key: jax.Array) -> Any:
-        return task.init(key=key) if takes(task.init, "key") else task.init()
-
     def call(model: Any, batch: Any) -> Any:
-        offered = {"key": jax.random.key(0), "training": True}
-        return task.loss(model, batch, **{k: v for k, v in offered.items() if takes(task.loss, k)})
+        return traced(task).call_loss(model, batch, jax.random.key(0), True)
 
     batch = resized_example(task, sizes["b"], sizes.get("s"))
-    return Subject(init, (batch,), call, assume, task.frozen, task.compute_dtype).cost()
+    return Subject(task.init, (batch,), call, assume, task.frozen, task.compute_dtype).cost()

@@ -82,9 +82,10 @@ def _from_module(name: str, names: Mapping[str, Any]) -> Target:
 
 
 def _batches(name: str, data: Any) -> Iterable[Any]:
+    from meshwright.sharding.batches import is_iterable
+
     batches = data() if callable(data) and not isinstance(data, Iterable) else data
-    iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    if not iterable or isinstance(batches, str | Mapping):
+    if not is_iterable(batches):
         raise Error(
             f"`data` in '{name}' is a {type(batches).__name__}. Make it an iterable of batches, "
             "such as a list or a generator."

@@ -8,7 +8,7 @@ on the device would make a GPU's host wait for the backward pass in every step.
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -126,7 +126,8 @@ def probe(
     # A scalar may rightly be infinite, such as the best loss so far.
     moments = (i for i, slot in enumerate(task.slots) if slot.owner is not None or slot.shape)
     pairs = [*zip(weights, old.weights, strict=True), *((slots[i], old.slots[i]) for i in moments)]
-    handled = _all(jnp.all(jnp.isfinite(a) | (a == b)) for a, b in pairs if is_inexact(a))
+    fine = (jnp.all(jnp.isfinite(a) | (a == b)) for a, b in pairs if is_inexact(a))
+    handled = functools.reduce(jnp.logical_and, fine)
     return jnp.stack([handled, *(jnp.isfinite(x).all() for x in (*gradients, *old.weights))])
 
 
@@ -153,10 +154,6 @@ def rate_slots(task: TracedTask) -> list[int]:
         for i, slot in enumerate(task.slots)
         if slot.path.endswith("hyperparams/learning_rate") and not slot.shape
     ][:1]
-
-
-def _all(flags: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_and, flags)
 
 
 def _typed(array: jax.Array, like: jax.Array) -> jax.Array:

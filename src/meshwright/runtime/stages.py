@@ -16,7 +16,7 @@ from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT
 from meshwright.errors import Error
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph
-from meshwright.sharding.placement import gathered, is_key, place
+from meshwright.sharding.placement import bits, from_bits, gathered, place
 from meshwright.variables.abstract_model import materialize
 
 
@@ -110,12 +110,9 @@ class Stages:
                 moved[i] = place(np.zeros(array.shape, array.dtype), layout)
         # One call for each source: given several, processes may pair the transfers up differently.
         for layouts in away.values():
-            data = [
-                jax.random.key_data(x) if is_key(x) else x for x in map(arrays.__getitem__, layouts)
-            ]
-            for i, array in zip(layouts, jax.device_put(data, [*layouts.values()]), strict=True):
-                impl = jax.random.key_impl(arrays[i]) if is_key(arrays[i]) else None
-                moved[i] = array if impl is None else jax.random.wrap_key_data(array, impl=impl)
+            data = jax.device_put([bits(arrays[i]) for i in layouts], [*layouts.values()])
+            for i, array in zip(layouts, data, strict=True):
+                moved[i] = from_bits(array, arrays[i])
         return moved
 
     def readable(self, copies: Sequence[Any]) -> Any:
@@ -124,8 +121,8 @@ class Stages:
         return mine if mine.is_fully_addressable else mine.addressable_data(0)
 
     def everywhere(self, array: Any) -> Any:
-        """The whole of an array on any stage, readable on this process."""
-        if jax.process_count() == 1:
+        """An array of any stage, on devices from which this process can gather it."""
+        if len(self.speakers) == 1:  # Each process has devices of every stage.
             return array
         whole = gathered(array)
         return self.readable([self.move([whole], stage)[0] for stage in self.speakers])

@@ -29,7 +29,7 @@ from meshwright.task import TracedTask
 from meshwright.variables.sources import constant_digests
 
 
-def start(task: TracedTask, plan: Plan) -> tuple[Engine, Target]:
+def start(task: TracedTask, plan: Plan) -> Engine:
     """Check the plan, then make the model's variables and the optimizer state."""
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
@@ -43,7 +43,7 @@ def start(task: TracedTask, plan: Plan) -> tuple[Engine, Target]:
     step = lower(task, plan, Target.of(devices))
     if step.target.platform == "cpu":
         keep_freed_memory()
-    return engine_for(step, Stages(stage_meshes(plan, devices), step.target)), step.target
+    return engine_for(step, Stages(stage_meshes(plan, devices), step.target))
 
 
 def require_trainable(task: TracedTask, plan: Plan) -> None:

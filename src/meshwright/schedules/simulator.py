@@ -74,18 +74,12 @@ def simulate(
     return Simulation(makespan, bubble, steps.microbatches_held, steps.actions, starts, ends)
 
 
-def dispatch_order(
-    schedule: Schedule,
-    forward: Times = 1,
-    backward: Times = 1,
-    backward_weights: Times = 1,
-    transfer: Times = 0,
-) -> tuple[Action, ...]:
+def dispatch_order(schedule: Schedule, backward_weights: float = 1) -> tuple[Action, ...]:
     """All the actions by simulated start, for one thread to dispatch.
 
     Each comes after those that it waits for, and each stage's own order is kept.
     """
-    run = simulate(schedule, forward, backward, backward_weights, transfer)
+    run = simulate(schedule, 1, 1, backward_weights)
     # The sort is stable, so actions that take no time still follow what they wait for.
     return tuple(run.actions[n] for n in sorted(range(len(run.starts)), key=run.starts.__getitem__))
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
@@ -48,6 +49,12 @@ class BatchShape:
     def with_rows(self, rows: int) -> "BatchShape":
         return BatchShape(self.structure, tuple(leaf.with_rows(rows) for leaf in self.leaves), rows)
 
+    @property
+    def token_ids(self) -> Leaf | None:
+        """The first table of integers that has rows."""
+        tables = (x for x in self.leaves if x.row_axis is not None and len(x.shape) == 2)
+        return next((x for x in tables if jnp.issubdtype(x.dtype, np.integer)), None)
+
     def differences(self, other: "BatchShape") -> str:
         """In words, how this differs from `other` in more than its rows. Empty if it does not."""
         mine = {leaf.path: leaf for leaf in self.leaves}
@@ -63,6 +70,12 @@ class BatchShape:
 
     def unflatten(self, arrays: Sequence[object]) -> Any:
         return self.structure.unflatten(arrays)
+
+
+def is_iterable(batches: object) -> bool:
+    """Whether a `for` loop could get batches from it. A dictionary is one batch."""
+    loops = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    return loops and not isinstance(batches, Mapping | str)
 
 
 def read_batch(

@@ -25,28 +25,23 @@ class LazyRows:
         row_shape: tuple[int, ...],
         dtype: npt.DTypeLike,
     ) -> None:
-        self._numbers, self._read, self._row_shape = numbers, read, row_shape
+        self.numbers, self._read, self._row_shape = numbers, read, row_shape
         self._known: dict[int, np.ndarray] = {}
         self.shape, self.dtype = (*numbers.shape, *row_shape), np.dtype(dtype)
         self.ndim = len(self.shape)
 
-    @property
-    def numbers(self) -> np.ndarray:
-        """Which rows of their data these are."""
-        return self._numbers
-
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self.numbers)
 
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
         if len(index) == 1 and isinstance(index[0], np.ndarray):
             # Dealing rows into micro-batches reads none.
-            return LazyRows(self._numbers[index], self._read, self._row_shape, self.dtype)
+            return LazyRows(self.numbers[index], self._read, self._row_shape, self.dtype)
         if not all(isinstance(part, slice) for part in index):
             return np.asarray(self)[index]
-        leading = self._numbers.ndim
-        numbers = self._numbers[index[:leading]]
+        leading = self.numbers.ndim
+        numbers = self.numbers[index[:leading]]
         wanted = numbers.ravel().tolist()
         if unread := sorted(set(wanted) - self._known.keys()):
             self._known.update(zip(unread, self._read(np.array(unread)), strict=True))

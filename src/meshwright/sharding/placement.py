@@ -31,6 +31,16 @@ def is_key(array: Shaped) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
+def bits(array: jax.Array) -> jax.Array:
+    """An array of plain numbers. Typed keys can be neither read on the host nor sent."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def from_bits(data: jax.Array, like: jax.Array) -> jax.Array:
+    """The inverse of `bits`, for an array of the type of `like`."""
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if is_key(like) else data
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     """The layout that puts a whole copy on each device."""
     return NamedSharding(mesh, P())
@@ -43,9 +53,7 @@ def place(array: Array | LazyRows, layout: Sharding) -> jax.Array:
     process reads only its own shards.
     """
     if isinstance(array, jax.Array) and is_key(array):
-        data = place(jax.random.key_data(array), layout)
-        keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        return keys
+        return from_bits(place(bits(array), layout), array)
     if isinstance(array, jax.Array):
         if array.sharding.device_set == layout.device_set and len(layout.device_set) > 1:
             moved: jax.Array = jax.device_put(array, layout, may_alias=False)
@@ -72,11 +80,7 @@ def gathered(array: jax.Array) -> jax.Array:
 
 def local_copy(array: jax.Array) -> jax.Array:
     """The whole of an array, in a new buffer on this process's default device."""
-    if is_key(array):
-        data = local_copy(jax.random.key_data(array))
-        keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        return keys
-    return jnp.asarray(to_host(array).copy())
+    return from_bits(jnp.asarray(to_host(bits(array)).copy()), array)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from meshwright.errors import Error
 from meshwright.frontends.base import path_of
 from meshwright.sharding import meshes
 from meshwright.sharding.arrays import as_value, is_list_of_numbers
-from meshwright.sharding.batches import read_batch
+from meshwright.sharding.batches import is_iterable, read_batch
 from meshwright.sharding.placement import place, replicated
 from meshwright.strategy import reductions
 from meshwright.strategy.context import ValueContext
@@ -49,8 +49,7 @@ class MirroredStrategy:
 
     def distribute_dataset(self, batches: Iterable[Any]) -> Iterable[Any]:
         """Split each global batch by rows. Every process passes the same batches."""
-        iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-        if not iterable or isinstance(batches, Mapping | str):
+        if not is_iterable(batches):
             raise TypeError(
                 f"batches must be an iterable of batches, not {type(batches).__name__}. "
                 "Put a single batch in a list."

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.errors import Error, listing
 from meshwright.frontends.base import is_array, path_of
-from meshwright.sharding.placement import is_key, replicated, to_host
+from meshwright.sharding.placement import bits, from_bits, is_key, replicated, to_host
 from meshwright.sharding.written import lay_out
 from meshwright.strategy.compiling import retrace_and_run
 from meshwright.strategy.context import GLOBAL_PROGRAM, ReplicaContext, entered
@@ -161,8 +161,8 @@ def _spec(value: DistributedValue) -> P:
 def _of_first_replica(own: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first replica's array on every replica, and how many replicas had another."""
     if is_key(own):
-        data, differs = _of_first_replica(jax.random.key_data(own))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(own)), differs
+        data, differs = _of_first_replica(bits(own))
+        return from_bits(data, own), differs
     mine = jnp.where(jax.lax.axis_index(AXIS) == 0, own, jnp.zeros_like(own))
     first = jax.lax.psum(mine, AXIS).astype(own.dtype)
     return first, jax.lax.psum(1 - jnp.array_equal(own, first, equal_nan=True), AXIS)

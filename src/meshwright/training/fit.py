@@ -9,6 +9,7 @@ from typing import Any
 
 from meshwright.distributed.agreement import from_first, require_same
 from meshwright.errors import Error
+from meshwright.sharding.batches import is_iterable
 from meshwright.training.feed import Feed
 from meshwright.training.identity import differences
 from meshwright.training.job import Job
@@ -18,7 +19,7 @@ from meshwright.training.position import Reader
 
 def fit(job: Job, batches: Iterable[Any], options: Options) -> list[Record]:
     """Train until `options.steps` steps are done or the batches end, and return each record."""
-    if isinstance(batches, dict | str) or not _is_iterable(batches):
+    if not is_iterable(batches):
         raise TypeError(
             f"fit takes an iterable of batches, not {type(batches).__name__}. "
             "For one batch, call step(batch)."
@@ -95,10 +96,6 @@ def _seek(job: Job, batches: Iterable[Any], feed: Feed, options: Options, resume
             "exactly, pass the same data in the same order, with any shuffling seeded.",
             stacklevel=5,
         )
-
-
-def _is_iterable(batches: Any) -> bool:
-    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
 def _last_step(job: Job, batches: Any, skipped: int, steps: int | None) -> int | None:

@@ -37,7 +37,7 @@ class Job:
 
     def __init__(self, task: TracedTask, plan: Plan) -> None:
         self.task, self.plan = task, plan
-        self.engine, self.target = start(task, plan)
+        self.engine = start(task, plan)
         self.stepper = Stepper(task.trained)
         self.start = loaded_weights(task.abstract_model)
         """What this job's own `init` loaded. `run` may be one that it has taken over."""
@@ -78,10 +78,10 @@ class Job:
     def go_on_from(self, seed: int, plan: Plan, position: Position) -> None:
         """Take up a checkpoint's run. The caller then replaces all of the engine's arrays."""
         if seed != self.task.task.seed:  # An engine's programs have their seed compiled in.
-            self.task = self.task.with_seed(seed)
+            self.task = self.task.with_changes(seed=seed)
             self._programs.clear()
             del self.engine  # The devices may have no room for two.
-            self.engine, self.target = start(self.task, plan)
+            self.engine = start(self.task, plan)
         elif plan != self.plan:
             self._programs.clear()
         before, self.plan, self.position = self.plan, plan, position
@@ -145,7 +145,7 @@ class Job:
     def derived(self, analysis: BatchAnalysis, batch: Placed, number: int) -> Sequence[jax.Array]:
         """An evaluation of something other than the task's own loss."""
         if analysis not in self._programs:
-            step = lower(self.task, self.plan, self.target, analysis, train=False)
+            step = lower(self.task, self.plan, self.engine.stages.target, analysis, train=False)
             self._programs[analysis] = self.engine.program(step), analysis
         return self._programs[analysis][0](batch, self._evaluation(number))
 
@@ -180,7 +180,9 @@ class Job:
         key = (shape, microbatches, train, training)
         if (found := self._programs.get(key)) is None:
             analysis = self.task.analysis(shape, training)
-            step = lower(self.task, self.plan, self.target, analysis, microbatches, train)
+            step = lower(
+                self.task, self.plan, self.engine.stages.target, analysis, microbatches, train
+            )
             found = self._programs[key] = self.engine.program(step), analysis
             self._count_shape(shape)
         return found

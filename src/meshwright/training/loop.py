@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
 from meshwright.distributed.agreement import exchange
 from meshwright.errors import Error, whole_number
@@ -228,14 +227,8 @@ def _record(attempt: Attempt, seconds: float) -> Record:
     shape, (norm, *rates) = attempt.batch.shape, attempt.outputs[attempt.norm_index :]
     record = {"step": attempt.number, "loss": float(attempt.outputs[0]), "grad_norm": float(norm)}
     record["rows"] = shape.rows
-    for leaf in shape.leaves:
-        # Token ids are the first table of integers with rows.
-        if (
-            leaf.row_axis is not None
-            and len(leaf.shape) == 2
-            and np.issubdtype(leaf.dtype, np.integer)
-        ):
-            record.setdefault("tokens", math.prod(leaf.shape))
+    if (ids := shape.token_ids) is not None:
+        record["tokens"] = math.prod(ids.shape)
     if rates:
         record["learning_rate"] = float(rates[0])
     return record | {"seconds": seconds}

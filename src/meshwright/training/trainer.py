@@ -57,12 +57,12 @@ class Trainer:
     @property
     def variables(self) -> Mapping[str, jax.Array]:
         """Each variable by path, where it lies. The next step reuses these arrays' memory."""
-        return ReadOnly(self._job.engine.variables)
+        return ReadOnly(self._job.engine.by_path("variables"))
 
     @property
     def slots(self) -> Mapping[str, jax.Array]:
         """Each array of the optimizer's state by its path there, such as `0/mu/head/kernel`."""
-        return ReadOnly(self._job.engine.slots)
+        return ReadOnly(self._job.engine.by_path("slots"))
 
     def assign(self, arrays: Mapping[str, ArrayLike]) -> None:
         """Replace variables by path. Each keeps its shape, type, layout and optimizer state."""

@@ -129,7 +129,7 @@ def _compare_in_two_parts(task: Task, plan: Plan, batch: Any) -> Report:
 def _compare(
     task: Task, plan: Plan, batch: Any, microbatches: int, training: bool = True
 ) -> Report:
-    found = traced(task).with_optimizer(_RECORDER)
+    found = traced(task).with_changes(optimizer=_RECORDER)
     model = found.abstract_model
     # Accelerators otherwise round the inputs of float32 matmuls, and each plan in its own way.
     # A matmul takes its precision when it is traced, which starting the job does.

@@ -1,10 +1,12 @@
 """The translation of each architecture. Keys and defaults are those of transformers."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from meshwright.errors import Error, listing
 from meshwright.models.gpt2 import GPT2, GPT2Config
+from meshwright.models.hub import files
 from meshwright.models.hub.formats import Format, Layer, Settings
 from meshwright.models.llama import Llama, LlamaConfig
 from meshwright.models.resnet import ResNet, ResNetConfig
@@ -223,12 +225,16 @@ _RESNET = Format(
 FORMATS = (_GPT2, _LLAMA, _RESNET)
 
 
-def format_of(model_type: Any) -> Format:
-    """The translation for a `config.json`'s `model_type`."""
-    for candidate in FORMATS:
-        if candidate.model_type == model_type:
-            return candidate
-    raise Error(
-        f"model_type={model_type!r} is not implemented. Use a model of the type "
-        f"{listing([known.model_type for known in FORMATS])}."
-    )
+def read_config(folder: Path) -> tuple[Format, Any, Settings]:
+    """A folder's translation, its model's configuration, and all of its `config.json`."""
+    settings = files.read_json(folder / files.CONFIG)
+    try:
+        for form in FORMATS:
+            if form.model_type == settings.get("model_type"):
+                return form, form.read(settings), settings
+        raise Error(
+            f"model_type={settings.get('model_type')!r} is not implemented. Use a model of the "
+            f"type {listing([known.model_type for known in FORMATS])}."
+        )
+    except (Error, TypeError) as error:
+        raise Error(f"'{folder / files.CONFIG}': {error}") from None

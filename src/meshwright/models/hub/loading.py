@@ -14,7 +14,7 @@ from flax import nnx
 from meshwright.errors import Error, listing
 from meshwright.frontends.nnx_modes import auto_mode
 from meshwright.models.hub import download, files, lineage, tensors
-from meshwright.models.hub.architectures import format_of
+from meshwright.models.hub.architectures import read_config
 from meshwright.models.hub.formats import Format
 from meshwright.models.hub.variables import Origin, Source, outline, stored_variables, weight_type
 
@@ -49,13 +49,7 @@ def load(
     dtype = None if as_stored else weight_type("float32" if dtype is None else dtype)
     rngs = nnx.Rngs(0) if rngs is None else rngs
     folder = download.with_config(name_or_folder)
-    settings = files.read_json(folder / files.CONFIG)
-    try:
-        form = format_of(settings.get("model_type"))
-        config = form.read(settings)
-    except (Error, TypeError) as error:
-        raise Error(f"'{folder / files.CONFIG}': {error}") from None
-
+    form, config, settings = read_config(folder)
     if weights:
         download.fetch_rest(name_or_folder, folder)
         model = outline(form, config)

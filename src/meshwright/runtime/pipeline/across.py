@@ -23,24 +23,14 @@ from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.runtime import guard
 from meshwright.runtime.ends import Closing, Ends, Pending, result_count
-from meshwright.runtime.pipeline.holdings import Holdings
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.holdings import Holdings
 from meshwright.runtime.pipeline.phased import Phased
 from meshwright.runtime.pipeline.piece_programs import Arrays
 from meshwright.runtime.stages import Stages
 
 Destination = int | tuple[Holdings, str]
 """Where an output goes: whole to a stage, or to where a variable or optimizer state is stored."""
-
-
-@dataclasses.dataclass
-class Pipeline:
-    """What all of a pipeline's programs share."""
-
-    stages: Stages
-    variables: Holdings
-    slots: Holdings
-    last_kept: jax.Array
-    """On the first stage, whether the last step changed the state."""
 
 
 class Wanted(NamedTuple):
@@ -118,7 +108,7 @@ def across(
     )
 
 
-def opening(pipeline: Pipeline, step: Step, wanted: Sequence[Wanted]) -> Phased:
+def opening(engine: Engine, step: Step, wanted: Sequence[Wanted]) -> Phased:
     """From `(*variables, controls, *leaves)` to each of `wanted`."""
 
     def head(variables: Arrays, batch: Arrays) -> Arrays:
@@ -126,17 +116,17 @@ def opening(pipeline: Pipeline, step: Step, wanted: Sequence[Wanted]) -> Phased:
         cotangents = ends.cotangents() if step.train else {}
         return [(ends.counts if x.kind == "count" else cotangents)[x.number] for x in wanted]
 
-    arguments = _loss_arguments(pipeline, step, replaced=())
-    return across("head", head, arguments, [each.stage for each in wanted], pipeline.stages)
+    arguments = _loss_arguments(engine, step, replaced=())
+    return across("head", head, arguments, [each.stage for each in wanted], engine.stages)
 
 
-def closing(pipeline: Pipeline, step: Step, partials: Argument, kind: Closing) -> Phased:
+def closing(engine: Engine, step: Step, partials: Argument, kind: Closing) -> Phased:
     """From `(*variables, controls, *leaves, *partials)` to the results for each of the speakers.
 
     A step and a probe also take the arrays of `Pending`. After its results, a step returns the
     weights, the optimizer state, the model's state and whether it was kept.
     """
-    task, speakers, changed = step.task, pipeline.stages.speakers, step.loss.changed
+    task, speakers, changed = step.task, engine.stages.speakers, step.loss.changed
     count, groups = len(step.microbatches.split.partial_sums), len(step.microbatches.groups)
 
     def tail(variables: Arrays, batch: Arrays, stacks: Arrays, *rest: Arrays) -> Arrays:
@@ -146,26 +136,26 @@ def closing(pipeline: Pipeline, step: Step, partials: Argument, kind: Closing) -
         results, new, kept = ends.close(kind, by_group, pending)
         return [*results] * len(speakers) + jax.tree.leaves([new, kept])
 
-    arguments = [*_loss_arguments(pipeline, step, task.trained if kind == "step" else ()), partials]
+    arguments = [*_loss_arguments(engine, step, task.trained if kind == "step" else ()), partials]
     targets: list[Destination] = [s for s in speakers for _ in range(result_count(step, kind))]
     shapes, slots = task.abstract_model.shapes, {slot.path: slot for slot in task.slots}
     if kind != "evaluation":
         sums = {path: Value(x.shape, wide(x.dtype)) for path, x in shapes.items()}
         arguments += [
-            Argument.stored(pipeline.variables, task.trained, sums),
-            Argument.stored(pipeline.slots, list(slots), slots, lambda path: kind == "step"),
-            Argument.stored(pipeline.variables, changed, shapes),
+            Argument.stored(engine.variables, task.trained, sums),
+            Argument.stored(engine.slots, list(slots), slots, lambda path: kind == "step"),
+            Argument.stored(engine.variables, changed, shapes),
             Argument.whole([Value((), np.dtype(bool))], [0]),
         ]
     if kind == "step":
-        targets += [(pipeline.variables, path) for path in task.trained]
-        targets += [(pipeline.slots, path) for path in slots]
-        targets += [*((pipeline.variables, path) for path in changed), 0]
-    return across("update", tail, arguments, targets, pipeline.stages)
+        targets += [(engine.variables, path) for path in task.trained]
+        targets += [(engine.slots, path) for path in slots]
+        targets += [*((engine.variables, path) for path in changed), 0]
+    return across("update", tail, arguments, targets, engine.stages)
 
 
-def _loss_arguments(pipeline: Pipeline, step: Step, replaced: Sequence[str]) -> list[Argument]:
-    homes, placement = pipeline.variables.homes, step.staging.placement
+def _loss_arguments(engine: Engine, step: Step, replaced: Sequence[str]) -> list[Argument]:
+    homes, placement = engine.variables.homes, step.staging.placement
     # A tied weight has been sent to another stage, and what was sent cannot be donated.
     alone = set(replaced) - {
         part.path
@@ -177,6 +167,6 @@ def _loss_arguments(pipeline: Pipeline, step: Step, replaced: Sequence[str]) -> 
     shapes = step.task.abstract_model.shapes
     batch = [Value.like(guard.Controls(0).packed()), *step.loss.batch.leaves]
     return [
-        Argument.stored(pipeline.variables, step.loss.paths, shapes, alone.__contains__),
+        Argument.stored(engine.variables, step.loss.paths, shapes, alone.__contains__),
         Argument.whole(batch, [None] * len(batch)),
     ]

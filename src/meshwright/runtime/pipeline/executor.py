@@ -42,11 +42,9 @@ class _Run:
 
     def __init__(self, prepared: Prepared, batch: Placed, controls: Controls) -> None:
         self._prepared, self._step, self._controls = prepared, prepared.step, controls
-        self._stages, self._variables = prepared.pipeline.stages, prepared.pipeline.variables
-        self._inputs: list[Any] = [
-            self._variables.parts[p] for p in self._step.staging.partition.parts
-        ]
-        self._inputs += [controls.packed(), *batch.arrays]
+        self._stages, self._variables = prepared.engine.stages, prepared.engine.variables
+        stored = self._variables.read(self._step.staging.partition.parts)
+        self._inputs: list[Any] = [*stored, controls.packed(), *batch.arrays]
         self._opened = dict(zip(prepared.wanted, prepared.opening(self._inputs), strict=True))
 
         self._fixed, self._given, self._partials = {}, {}, {}
@@ -118,7 +116,7 @@ class _Run:
 
     def finish(self) -> Arrays:
         """The loss's tail and, in training, the update."""
-        step, pipeline, variables = self._step, self._prepared.pipeline, self._variables
+        step, engine, variables = self._step, self._prepared.engine, self._variables
         stacks = {
             (each.group.first, index): stack
             for each, partials in self._partials.items()
@@ -127,17 +125,17 @@ class _Run:
         args = [*self._inputs, *(stacks[key] for key in sorted(stacks))]
         kind = closing_kind(step, self._controls.mode)
         weights, state = variables.of(step.task.trained), variables.of(step.loss.changed)
-        slots = pipeline.slots.of(list(pipeline.slots))
+        slots = engine.slots.of(engine.slots)
         self._fixed.clear()
         if step.train:
-            args += [*self._reduced(weights), *(pipeline.slots.parts[part] for part in slots)]
-            args += [*self._new_state(state), pipeline.last_kept]
+            args += [*self._reduced(weights), *engine.slots.read(slots)]
+            args += [*self._new_state(state), engine.last_kept]
         outputs, size = iter(self._prepared.closing(kind)(args)), result_count(step, kind)
         results = list(itertools.islice(outputs, size * len(self._stages.speakers)))
         if kind == "step":
-            for held, parts in ((variables, weights), (pipeline.slots, slots), (variables, state)):
+            for held, parts in ((variables, weights), (engine.slots, slots), (variables, state)):
                 held.write(parts, list(itertools.islice(outputs, len(parts))))
-            (pipeline.last_kept,) = outputs
+            (engine.last_kept,) = outputs
         elif self._controls.mode == Mode.ALWAYS:
             streams = variables.of(self._prepared.streams)
             variables.write(streams, self._new_state(streams))

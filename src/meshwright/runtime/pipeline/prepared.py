@@ -13,7 +13,8 @@ from meshwright.lowering.step import Step
 from meshwright.parallel.data.partial_sums import deal, wide
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.runtime import guard
-from meshwright.runtime.pipeline.across import Argument, Pipeline, Wanted, closing, opening
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.pipeline.across import Argument, Wanted, closing, opening
 from meshwright.runtime.pipeline.piece_programs import PiecePrograms
 from meshwright.schedules import Action
 from meshwright.schedules.simulator import dispatch_order
@@ -23,8 +24,8 @@ from meshwright.sharding.axes import STATE
 class Prepared:
     """A pipeline's programs, and the order of their actions, for one shape of batch."""
 
-    def __init__(self, pipeline: Pipeline, step: Step) -> None:
-        self.pipeline, self.step, stages = pipeline, step, pipeline.stages
+    def __init__(self, engine: Engine, step: Step) -> None:
+        self.engine, self.step, stages = engine, step, engine.stages
         groups, count = step.microbatches.groups, step.microbatches.count
         if step.train:
             self.order, self.split = dispatch_order(step.schedule), step.schedule.split
@@ -50,16 +51,16 @@ class Prepared:
             for each in self.programs
         }
         self.wanted = sorted(self._wanted())
-        self.opening = opening(pipeline, step, self.wanted)
+        self.opening = opening(engine, step, self.wanted)
         self.streams = guard.streams(step.loss)
-        self.closing = functools.cache(functools.partial(closing, pipeline, step, self._partials()))
+        self.closing = functools.cache(functools.partial(closing, engine, step, self._partials()))
         """For each kind of closing, its programs. Those of a probe are seldom needed."""
         self.closing("step" if step.train else "evaluation")  # Whatever it refuses, it refuses now.
         self.copy, self.total = functools.cache(self._copy), functools.cache(self._total)
 
     def _copy(self, stage: int, wanted: Sequence[tuple[Part, Any]]) -> Callable[..., Any]:
         """The program that casts parts to these types, and gathers them."""
-        stages, specs = self.pipeline.stages, self.step.sharding.variables
+        stages, specs = self.engine.stages, self.step.sharding.variables
 
         def copy(arrays: Sequence[jax.Array]) -> list[jax.Array]:
             pairs = zip(arrays, wanted, strict=True)
@@ -70,7 +71,7 @@ class Prepared:
 
     def _total(self, part: Part) -> Callable[..., jax.Array]:
         """The program that adds up the gradients from a part's readers, which may be none."""
-        stages, variables = self.pipeline.stages, self.pipeline.variables
+        stages, variables = self.engine.stages, self.engine.variables
         shape, dtype = variables.parts[part].shape, wide(variables.parts[part].dtype)
 
         def total(gradients: Sequence[jax.Array]) -> jax.Array:

@@ -13,14 +13,13 @@ from meshwright.lowering.step import Step
 from meshwright.parallel.data.reduction import Replicas
 from meshwright.runtime import guard
 from meshwright.runtime.ends import Closing, Ends, Pending, closing_kind
-from meshwright.runtime.engine import Placed, Portion, Program
+from meshwright.runtime.engine import Engine, Placed, Program
 from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.spmd.accumulate import Accumulator, Shared
 from meshwright.runtime.stages import Stages
 from meshwright.runtime.update import initial_slots
 from meshwright.sharding.axes import STATE
 from meshwright.sharding.batches import BatchShape
-from meshwright.sharding.placement import local_copy
 
 
 class Given(NamedTuple):
@@ -100,51 +99,19 @@ class StepProgram:
         )
 
 
-class SingleStage:
-    """The `Engine` of a plan with one stage."""
+class SingleStage(Engine):
+    """The `Engine` of a plan with one stage, where each array is a single part."""
 
-    def __init__(self, step: Step, stages: Stages) -> None:
-        self._task = task = step.task
-        self._stages = stages
-        self._slot_numbers = {slot.path: i for i, slot in enumerate(task.slots)}
-        specs = step.sharding.variables
-        arrays = stages.create(
-            task.abstract_model.graph, [stages.layout(0, specs[p]) for p in specs]
-        )
-        self._variables = dict(zip(specs, arrays, strict=True))
-        self._slots: list[jax.Array] = stages.jit(
-            functools.partial(initial_slots, task),
-            0,
-            "optimizer state",
-            out_shardings=[stages.layout(0, spec) for spec in step.sharding.slots],
-        )([self._variables[path] for path in task.trained])
-        self._last_kept = stages.place(np.ones((), bool), stages.layout(0))
+    def _first_slots(self, step: Step, weights: list[jax.Array]) -> Sequence[jax.Array]:
+        layouts = [self.stages.layout(0, spec) for spec in step.sharding.slots]
+        first = functools.partial(initial_slots, step.task)
+        return list(self.stages.jit(first, 0, "optimizer state", out_shardings=layouts)(weights))
 
-    @property
-    def variables(self) -> Mapping[str, jax.Array]:
-        return dict(self._variables)
-
-    @property
-    def slots(self) -> Mapping[str, jax.Array]:
-        return {slot.path: x for slot, x in zip(self._task.slots, self._slots, strict=True)}
-
-    def copy(self, kind: str, path: str) -> jax.Array:
-        if kind == "variables":
-            return local_copy(self._variables[path])
-        return local_copy(self._slots[self._slot_numbers[path]])
-
-    def portions(self) -> dict[Portion, jax.Array]:
-        kinds = {"variables": self._variables, "slots": self.slots}
-        return {Portion(kind, path): x for kind in kinds for path, x in kinds[kind].items()}
-
-    def replace(self, portion: Portion, array: jax.Array) -> None:
-        if portion.kind == "variables":
-            self._variables[portion.path] = array
-        else:
-            self._slots[self._slot_numbers[portion.path]] = array
+    def by_path(self, kind: str) -> Mapping[str, jax.Array]:
+        return dict(super().by_path(kind))
 
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
-        stages = self._stages
+        stages = self.stages
         arrays = [
             stages.place(np.asarray(x) if leaf.weak else x, leaf.layout(stages.meshes[0]))
             for leaf, x in zip(shape.leaves, leaves, strict=True)
@@ -152,24 +119,23 @@ class SingleStage:
         return Placed(shape, arrays)
 
     def program(self, step: Step) -> Program:
-        stages, program = self._stages, StepProgram(step, self._stages)
+        stages, variables, program = self.stages, self.variables, StepProgram(step, self.stages)
         constants = [stages.place(v.data, stages.layout(0)) for v in program.constants.values()]
-        unwritten = sorted(self._variables.keys() - program.written)
+        written, replaced = variables.of(program.written), variables.of(program.returned)
+        unwritten = sorted(variables.held.keys() - program.written)
+        slots = self.slots.of(self.slots) if step.train else []
 
         def run(batch: Placed, controls: Controls) -> Sequence[jax.Array]:
-            variables, kind = self._variables, closing_kind(step, controls.mode)
-            read = {path: variables[path] for path in unwritten}
+            kind, read = closing_kind(step, controls.mode), {p: variables[p] for p in unwritten}
+            given = Given(read, batch.arrays, constants, controls.packed(), self.last_kept)
             stages.make_room(0)
-            returned = program.jitted(kind)(
-                [variables[path] for path in program.written],
-                self._slots if step.train else [],
-                Given(read, batch.arrays, constants, controls.packed(), self._last_kept),
-            )
+            returned = program.jitted(kind)(variables.read(written), self.slots.read(slots), given)
             stages.queued(0, returned.results[0])
             if kind == "step" or controls.mode == Mode.ALWAYS:
-                variables.update(zip(program.returned, returned.variables, strict=True))
+                variables.write(replaced, returned.variables)
             if returned.kept is not None:
-                self._slots, self._last_kept = returned.slots, returned.kept
+                self.slots.write(slots, returned.slots)
+                self.last_kept = returned.kept
             return returned.results
 
         return run

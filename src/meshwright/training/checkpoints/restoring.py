@@ -125,5 +125,5 @@ def _plan(job: Job, record: Record) -> Plan:
         f"The run keeps its checkpoint's microbatches={record.microbatches}, where the planner "
         f"chose {plan.microbatches}. Pin microbatches to change it."
     )
-    kept = with_microbatches(job.task, plan, job.target, record.microbatches)
+    kept = with_microbatches(job.task, plan, job.engine.stages.target, record.microbatches)
     return kept.with_report(notes=(*kept.notes, note))

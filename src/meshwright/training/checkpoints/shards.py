@@ -10,10 +10,11 @@ import numpy as np
 
 from meshwright.distributed.agreement import exchange
 from meshwright.frontends.base import is_inexact
-from meshwright.runtime.engine import Engine, Portion
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.holdings import Portion
 from meshwright.sharding.digests import added, block_digest
 from meshwright.sharding.layouts import Shape
-from meshwright.sharding.placement import Shaped, is_key
+from meshwright.sharding.placement import Shaped, bits, from_bits
 from meshwright.task import TracedTask
 from meshwright.training.identity import Run
 
@@ -46,7 +47,7 @@ def snapshot(
     """Copy to the host the blocks that this process writes. Empty arrays have none."""
     shapes, found = state_shapes(task), dict[Name, Shards]()
     held = engine.portions()
-    arrays = {portion: _plain(x) for portion, x in held.items() if x.size and portion.kind in kinds}
+    arrays = {portion: bits(x) for portion, x in held.items() if x.size and portion.kind in kinds}
     mine = {portion: _to_write(x, turn) for turn, (portion, x) in enumerate(arrays.items())}
     for shards in mine.values():
         for shard in shards:
@@ -84,7 +85,7 @@ def wanted(engine: Engine) -> dict[Name, set[Box]]:
     found: dict[Name, set[Box]] = {}
     for portion, held in engine.portions().items():
         if held.size:
-            array = _plain(held)
+            array = bits(held)
             boxes = {_box(portion, s.index, array.shape) for s in array.addressable_shards}
             found.setdefault((portion.kind, portion.path), set()).update(boxes)
     return found
@@ -100,7 +101,7 @@ def install(engine: Engine, blocks: Mapping[Name, Blocks]) -> None:
 
 
 def _like(old: jax.Array, portion: Portion, blocks: Blocks) -> jax.Array:
-    plain = _plain(old)
+    plain = bits(old)
     # On CPU a device may adopt the host's buffer, and replicas must not share what a step donates.
     buffers = [
         jax.device_put(
@@ -111,11 +112,7 @@ def _like(old: jax.Array, portion: Portion, blocks: Blocks) -> jax.Array:
     new = jax.make_array_from_single_device_arrays(
         plain.shape, plain.sharding, buffers, dtype=plain.dtype
     )
-    return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
-
-
-def _plain(array: jax.Array) -> jax.Array:
-    return jax.random.key_data(array) if is_key(array) else array
+    return from_bits(new, old)
 
 
 def _to_write(array: jax.Array, turn: int) -> list[jax.Shard]:

@@ -1,7 +1,8 @@
-"""A pipeline's variables or optimizer state, stored in parts on the stages between steps."""
+"""The variables or the optimizer state, stored on the stages between steps."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,19 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Held
-from meshwright.runtime.engine import Portion
 from meshwright.runtime.stages import Stages
 from meshwright.sharding.layouts import axes_of, spec_of
 from meshwright.sharding.placement import local_copy
+
+
+@dataclasses.dataclass(frozen=True)
+class Portion:
+    """One of the "variables" or "slots", or the piece of it that begins at `start` along `dim`."""
+
+    kind: str
+    path: str
+    dim: int = 0
+    start: int = 0
 
 
 class Holdings(Mapping[str, jax.Array]):
@@ -30,7 +40,7 @@ class Holdings(Mapping[str, jax.Array]):
     def homes(self) -> dict[Part, int]:
         return {p: s for x in self.held.values() for p, s in zip(x.parts, x.stages, strict=True)}
 
-    def of(self, paths: Sequence[str]) -> list[Part]:
+    def of(self, paths: Iterable[str]) -> list[Part]:
         return [part for path in paths for part in self.held[path].parts]
 
     def target(self, part: Part) -> tuple[int, P]:
@@ -40,27 +50,17 @@ class Holdings(Mapping[str, jax.Array]):
     def on(self, parts: Sequence[Part], stage: int) -> list[Any]:
         """Parts on a stage. Those kept elsewhere are sent, once until they next change."""
         away = [p for p in parts if self.homes[p] != stage and stage not in self._copies.get(p, ())]
-        for part, copy in zip(
-            away, self._stages.move([self.parts[p] for p in away], stage), strict=True
-        ):
+        for part, copy in zip(away, self._stages.move(self.read(away), stage), strict=True):
             self._copies.setdefault(part, {})[stage] = copy
         return [self.parts[p] if self.homes[p] == stage else self._copies[p][stage] for p in parts]
+
+    def read(self, parts: Sequence[Part]) -> list[jax.Array]:
+        return [self.parts[part] for part in parts]
 
     def write(self, parts: Sequence[Part], arrays: Sequence[Any]) -> None:
         for part, array in zip(parts, arrays, strict=True):
             self.parts[part] = array
             self._copies.pop(part, None)
-
-    def portions(self, kind: str) -> dict[Portion, jax.Array]:
-        """Each part, by its place in the whole array."""
-        return {
-            Portion(kind, path, held.spans.dim if held.spans else 0, part.start): self.parts[part]
-            for path, held in self.held.items()
-            for part in held.parts
-        }
-
-    def replace(self, portion: Portion, array: jax.Array) -> None:
-        self.write([Part(portion.path, portion.start)], [array])
 
     def copy(self, path: str) -> jax.Array:
         """The whole array on this process. Every process must call this."""
@@ -71,9 +71,9 @@ class Holdings(Mapping[str, jax.Array]):
     def __getitem__(self, path: str) -> jax.Array:
         """A stack that is cut unevenly has no layout in JAX, so it comes as a copy."""
         held = self.held[path]
-        arrays = [self.parts[part] for part in held.parts]
+        arrays = self.read(held.parts)
         if held.spans is None:
-            return arrays[0]  # type: ignore[no-any-return]
+            return arrays[0]
         if len(set(held.shapes)) > 1 or len(set(held.stages)) < len(held.stages):
             return self.copy(path)
         meshes = [self._stages.meshes[stage] for stage in held.stages]
