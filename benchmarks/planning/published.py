@@ -40,6 +40,7 @@ def _pins(tensor, stages, chunks, size, selective=False):
         "shard": "none",
         "remat": "selective" if selective else "full",
         "sequence_parallel": selective,
+        "fuse": False,  # Both papers ran attention and the loss unfused.
     }
 
 

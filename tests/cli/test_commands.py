@@ -69,6 +69,8 @@ def test_a_profile_is_written_and_named_without_disturbing_the_json(cli, tmp_pat
         ("--cuts a/1,a[2] --cuts b --remat full", {"cuts": ("a/1", "a[2]", "b"), "remat": "full"}),
         ("--sequence-parallel", {"sequence_parallel": True}),
         ("--no-sequence-parallel", {"sequence_parallel": False}),
+        ("--fuse", {"fuse": True}),
+        ("--no-fuse", {"fuse": False}),
     ],
 )
 @pytest.mark.parametrize("verb", ["train", "verify"])

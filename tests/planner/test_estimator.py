@@ -17,6 +17,7 @@ from meshwright.planner.estimate.pacing import Pipeline
 from meshwright.plans.estimate import MEMORY_KINDS, TIME_CAUSES
 
 PLAIN = {"shard": "none", "remat": "full", "schedule": "1f1b", "sequence_parallel": False}
+PLAIN |= {"fuse": False}  # As the published runs and formulas are.
 big = functools.cache(functools.partial(gpt.task, scanned=True))
 
 

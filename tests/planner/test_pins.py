@@ -53,6 +53,15 @@ def test_pins_imply_other_settings():
     assert mw.plan(TASK, stages=2, chunks=2).schedule == "interleaved"
 
 
+def test_every_plan_fuses_unless_pinned():
+    free, pinned = mw.plan(TASK), mw.plan(TASK, fuse=False)
+    assert {plan.fuse for plan in (mw.Plan(), free, *free.alternatives)} == {True}
+    assert {plan.fuse for plan in (pinned, *pinned.alternatives)} == {False}
+    assert "fuse=False" in str(pinned)
+    with pytest.raises(TypeError, match="fuse must be True or False, not 'cudnn'"):
+        mw.plan(TASK, fuse="cudnn")
+
+
 def test_pins_that_work_badly_get_a_note():
     def notes(cluster=None, **pins):
         return " ".join(mw.plan(TASK, cluster, **pins).notes)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import meshwright as mw
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "plan-format-1.json"
+FORMAT_2 = FORMAT_1.with_name("plan-format-2.json")
 
 
 @pytest.fixture
@@ -51,9 +52,18 @@ def test_a_file_of_format_1_opens_and_trains():
         mw.Trainer(toys.language_task(layers=3), plan)
 
 
-def test_a_file_of_format_1_is_written_back_as_it_was(tmp_path):
+def test_a_file_of_format_1_loses_nothing_and_fuses(tmp_path):
     mw.Plan.load(FORMAT_1).save(tmp_path / "plan.json")
-    assert (tmp_path / "plan.json").read_text() == FORMAT_1.read_text()
+    old, new = (json.loads(path.read_text()) for path in (FORMAT_1, tmp_path / "plan.json"))
+    others = [other | {"fuse": True} for other in old["alternatives"]]
+    assert new == old | {"format_version": 2, "fuse": True, "alternatives": others}
+
+
+def test_a_file_of_format_2_is_written_back_as_it_was(tmp_path):
+    plan = mw.Plan.load(FORMAT_2)
+    plan.save(tmp_path / "plan.json")
+    assert (tmp_path / "plan.json").read_text() == FORMAT_2.read_text()
+    assert plan == dataclasses.replace(mw.Plan.load(FORMAT_1), fuse=False)
 
 
 def test_a_whole_number_may_have_a_point(edited):
@@ -69,7 +79,9 @@ def test_an_editor_s_encoding_changes_nothing(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format_version=2, new=1), "format version 2.*up to 1"),
+        (lambda d: d.update(format_version=3, new=1), "format version 3.*up to 2"),
+        (lambda d: d.update(format_version=2), "lacks 'fuse'"),
+        (lambda d: d.update(alternatives=[3]), "'alternatives/0' must be an object"),
         (lambda d: d.pop("format_version"), "damaged.*format_version"),
         (lambda d: d.pop("stages"), "lacks 'stages'"),
         (lambda d: d.pop("fingerprint"), "lacks 'fingerprint'"),

@@ -43,6 +43,7 @@ _FLAGS = (
         None,
         "Gather sharded weights layer by layer: FSDP, or ZeRO-3.",
     ),
+    Flag("fuse", "--fuse/--no-fuse", bool, None, "Run attention and the loss as fused kernels."),
 )
 
 with_pins = group("pins", _FLAGS)

@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     regather: bool
     remat: str
     sequence_parallel: bool
+    fuse: bool
 
     @property
     def devices(self) -> int:
@@ -80,13 +81,15 @@ class Space:
         return found
 
     def choices(self) -> Iterator[Choice]:
+        # What a kernel does not suit runs as written anyway, so there is no need to try both.
+        fuse = self._either("fuse", [True])
         for data, tensor, stages in self.degrees():
             sequence = self._either("sequence_parallel", [False, True][: 1 + (tensor > 1)])
             remats = self._either("remat", CHOICES["remat"])
             shards = self._shards(data)
             for count in self._either("microbatches", self._counts(data)):
                 orders = self._schedules(stages, count)[: 1 if self.frugal else None]
-                options = (orders, shards, remats, sequence)
+                options = (orders, shards, remats, sequence, fuse)
                 for order, shard, *rest in itertools.product(*options):
                     yield Choice(data, tensor, stages, count, *order, *shard, *rest)
 

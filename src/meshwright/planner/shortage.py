@@ -99,6 +99,7 @@ class _Advice:
 def _settings(choice: Choice) -> str:
     names = [*DEGREES, "microbatches", "shard", "remat"]
     names += [name for name in ("regather", "sequence_parallel") if getattr(choice, name)]
+    names += [] if choice.fuse else ["fuse"]
     return ", ".join(f"{name}={getattr(choice, name)!r}" for name in names)
 
 

@@ -18,7 +18,7 @@ from meshwright.plans.report import Report
 from meshwright.plans.settings import settings_by_name
 from meshwright.schedules import Schedule
 
-FORMAT = 1
+FORMAT = 2
 
 _VERSION = "format_version"
 _MAX_BYTES = 200_000_000
@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str]) -> Report:
             "Upgrade Meshwright, or save the plan again with this version."
         )
     try:
-        return decode(data)
+        return decode(_from_format_1(data) if version == 1 else data)
     except Error as error:
         raise _damaged(source, str(error)) from None
 
@@ -63,6 +63,15 @@ def load(path: str | os.PathLike[str]) -> Report:
 def to_json(report: Report) -> dict[str, Any]:
     """A plan's file, as plain data that `json.dumps` takes."""
     return {_VERSION: FORMAT, **_plain(report)}
+
+
+def _from_format_1(data: Any) -> Any:
+    """Format 1 lacks `fuse`, so its plans get the default. Faults are left for the schema."""
+    if not isinstance(data, dict):
+        return data
+    if isinstance(others := data.get("alternatives"), list):
+        data = data | {"alternatives": [_from_format_1(other) for other in others]}
+    return {"fuse": True, **data}
 
 
 def _plain(value: Any) -> Any:

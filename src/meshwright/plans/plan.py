@@ -32,6 +32,8 @@ class Plan(Settings):
             used and scatters its gradient at once. That saves memory and sends more.
         remat: What the backward pass recomputes: "none", "selective" or "full".
         sequence_parallel: Whether activations outside the tensor-parallel regions are split too.
+        fuse: Whether attention and a linear cross-entropy run as fused kernels where they are
+            recognised. If false, the model runs as written.
         cuts: The path at which each piece after the first starts.
         layouts: Patterns and their specs, over the mesh axes "data" and "tensor".
     """

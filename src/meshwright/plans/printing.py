@@ -54,7 +54,7 @@ def describe(report: Report) -> str:
 
 def settings_of(plan: Settings) -> dict[str, str]:
     """The settings that matter in this plan, as text."""
-    names = ["data", "tensor", "stages", "microbatches", "shard", "remat"]
+    names = ["data", "tensor", "stages", "microbatches", "shard", "remat", "fuse"]
     names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
     names += [name for name in ("regather", "sequence_parallel", "cuts") if getattr(plan, name)]
     return {name: _setting(getattr(plan, name)) for name in names}

@@ -40,6 +40,7 @@ class _Stored(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     regather: bool
     remat: str
     sequence_parallel: bool
+    fuse: bool
     cuts: tuple[str, ...]
     layouts: dict[str, tuple[str | tuple[str, ...] | None, ...]]
     fingerprint: str | None

@@ -31,6 +31,7 @@ class Settings:
     regather: bool = False
     remat: str = "none"
     sequence_parallel: bool = False
+    fuse: bool = True
     cuts: Sequence[str] = ()
     layouts: Mapping[str, PartitionSpec] = _NO_LAYOUTS
 
@@ -98,6 +99,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(CHOICES, _choice),
     "regather": _switch,
     "sequence_parallel": _switch,
+    "fuse": _switch,
     "schedule": _schedule,
     "cuts": _cuts,
     "layouts": _layouts,
