@@ -6,8 +6,12 @@ from typing import Any
 
 import jax
 
+from meshwright.hardware.cluster import Cluster
+from meshwright.hardware.compile_targets import CARDS
 from meshwright.hardware.gpu_options import gpu_options
 from meshwright.sharding.topology import host_size
+
+AMPERE, HOPPER = 8, 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,10 +20,25 @@ class Target:
     """"cpu", "gpu" or "tpu"."""
     host_devices: int
     """How many devices share the fast link. On CPUs, those of one process."""
+    compute_capability: int = AMPERE
+    """A GPU's major version: Ampere's if it is not known, and 0 if the GPU is not NVIDIA's."""
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Target":
-        return cls(devices[0].platform, host_size(devices))
+        first = devices[0]
+        if first.platform != "gpu":
+            return cls(first.platform, host_size(devices))
+        # AMD's cards give a name such as "gfx942".
+        major = str(first.compute_capability).partition(".")[0]
+        return cls("gpu", host_size(devices), int(major) if major.isdigit() else 0)
+
+    @classmethod
+    def of_cluster(cls, cluster: Cluster) -> "Target":
+        if cluster.members:
+            return cls.of(cluster.members)
+        card = CARDS.get(cluster.preset or "")
+        capability = card.compute_capability if card else AMPERE
+        return cls(cluster.platform, cluster.host_devices, capability)
 
     @property
     def compiler_options(self) -> dict[str, Any]:

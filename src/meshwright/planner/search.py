@@ -53,7 +53,7 @@ class _Search:
     def __init__(self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any]) -> None:
         self._task, self._cluster, self._pins = task, cluster, pins
         self._load = load = Workload(task)
-        target, layouts = Target(cluster.platform, cluster.host_devices), pins.get("layouts", {})
+        target, layouts = Target.of_cluster(cluster), pins.get("layouts", {})
         self._candidates = Candidates(load, target, LayoutMap.of(layouts), pins.get("cuts", ()))
         if pins.get("cuts"):  # Cuts that do not work are the user's error, on any cluster.
             staging(task, Plan(**{k: v for k, v in pins.items() if k not in ("data", "tensor")}))
