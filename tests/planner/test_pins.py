@@ -69,9 +69,10 @@ def test_pins_that_work_badly_get_a_note():
     assert "multiply a size for each replica by 8" in notes(data=8, microbatch_size=1)
     assert "does nothing with tensor=1" in notes(tensor=1, sequence_parallel=True)
     roomy = mw.Cluster("h100", 1)
-    tight = mw.Cluster("h100", 1, memory=mw.plan(TASK, roomy).estimate.peak_bytes)
-    assert "MEM_FRACTION" in notes(tight)
-    assert "MEM_FRACTION" not in notes(roomy)
+    peak = mw.plan(TASK, roomy).estimate.peak_bytes
+    assert "MEM_FRACTION" in notes(mw.Cluster("h100", 1, memory=peak))
+    assert "call mw.initialize()" in notes(mw.Cluster("h100", 1, memory=peak / 0.8))
+    assert "GPU's memory" not in notes(roomy)
 
 
 def test_a_plan_is_frozen_and_equal_by_its_settings():

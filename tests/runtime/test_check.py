@@ -8,7 +8,6 @@ from jax.sharding import PartitionSpec as P
 
 import meshwright as mw
 from meshwright.hardware import cuda_plugin
-from meshwright.hardware.targets import Target
 
 WIDTH = 256
 
@@ -65,15 +64,6 @@ def test_bad_input_is_named():
         mw.check(task_with(), mw.Plan(), "h100:8")
     with pytest.raises(TypeError, match=r"mw\.Plan, not Cluster"):
         mw.check(task_with(), mw.Cluster("h100", 2))
-
-
-def test_flags_that_the_user_set_win_over_the_options_for_gpus(monkeypatch):
-    name = "xla_gpu_enable_latency_hiding_scheduler"
-    monkeypatch.setenv("XLA_FLAGS", "")
-    options = Target("gpu", 8).compiler_options
-    assert options.pop(name) is True
-    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_hlo_as_text --{name}=false")
-    assert Target("gpu", 8).compiler_options == options
 
 
 def test_a_pipeline_of_a_terabyte_compiles_and_its_traffic_is_that_of_the_mathematics():

@@ -14,7 +14,7 @@ import jax
 
 from meshwright.distributed import hosts, membership, schedulers, tuning
 from meshwright.errors import Error, whole_number
-from meshwright.hardware import cuda_plugin
+from meshwright.hardware import cuda_plugin, gpu_memory
 
 _JAX_CACHES_FROM = 1.0
 
@@ -36,6 +36,9 @@ def initialize(cpu_devices: int | None = None) -> None:
         tuning.keep_freed_memory()
         if member or scheduler:
             tuning.wake_without_preempting()
+    elif cuda_plugin.installed():
+        # Before joining, as afterwards the job's other processes hold their GPUs.
+        gpu_memory.raise_share()
     if member and not jax.distributed.is_initialized():
         join(member)
     elif scheduler:

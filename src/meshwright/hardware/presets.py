@@ -12,8 +12,6 @@ DISPATCH_SECONDS = 200e-6
 LINK_LATENCY, NETWORK_LATENCY = 2e-6, 10e-6
 #: The share of its peak that a device keeps up in huge matmuls, where nothing else is known.
 SUSTAINED = 0.8
-#: The share of a GPU's memory that JAX takes by default.
-JAX_SHARE = 0.75
 
 
 @dataclasses.dataclass(frozen=True)

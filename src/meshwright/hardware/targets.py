@@ -8,7 +8,7 @@ import jax
 
 from meshwright.hardware.cluster import Cluster
 from meshwright.hardware.compile_targets import CARDS
-from meshwright.hardware.gpu_options import gpu_options
+from meshwright.hardware.compiler_options import compiler_options
 from meshwright.sharding.topology import host_size
 
 AMPERE, HOPPER = 8, 9
@@ -43,4 +43,4 @@ class Target:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """XLA's options for every program of a step."""
-        return gpu_options() if self.platform == "gpu" else {}
+        return compiler_options(self.platform)

@@ -7,7 +7,7 @@ from meshwright.collector import collector_paused
 from meshwright.errors import Error
 from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
-from meshwright.hardware.presets import JAX_SHARE
+from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.tensor.layouts import tensor_layouts
@@ -122,12 +122,8 @@ class _Search:
         return [note]
 
     def _cautions(self, winner: Ranked) -> Iterator[str]:
-        share = winner.estimate.peak_bytes / self._cluster.memory
-        if share > JAX_SHARE and self._cluster.platform == "gpu" and not self._cluster.members:
-            yield (
-                f"The plan takes {share:.0%} of a GPU's memory, of which JAX uses {JAX_SHARE:.0%} "
-                "by default. Raise XLA_PYTHON_CLIENT_MEM_FRACTION, or plan with a smaller memory=."
-            )
+        if self._cluster.platform == "gpu" and not self._cluster.members:
+            yield from share_notes(winner.estimate.peak_bytes / self._cluster.memory)
         if winner.choice.sequence_parallel and winner.choice.tensor == 1:
             yield "sequence_parallel does nothing with tensor=1. Pin a larger tensor."
 

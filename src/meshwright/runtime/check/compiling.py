@@ -9,7 +9,7 @@ import jax
 from meshwright.errors import Error
 from meshwright.hardware import compile_targets, cuda_plugin
 from meshwright.hardware.cluster import Cluster
-from meshwright.hardware.presets import JAX_SHARE
+from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
 from meshwright.plans.plan import Plan
 from meshwright.runtime.check import hlo
@@ -145,8 +145,5 @@ def _deviceless_notes(cluster: Cluster, peak: int, launches: Mapping[str, int]) 
             "The model was traced with no GPU at hand. Code that picks its kernels by the device "
             "may pick others on the cluster."
         )
-    if JAX_SHARE < (share := peak / cluster.memory) <= 1:
-        yield (
-            f"The step takes {share:.0%} of a GPU's memory, of which JAX uses {JAX_SHARE:.0%} by "
-            "default. Raise XLA_PYTHON_CLIENT_MEM_FRACTION."
-        )
+    if peak <= cluster.memory:
+        yield from share_notes(peak / cluster.memory)
