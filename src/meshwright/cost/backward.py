@@ -12,6 +12,7 @@ from meshwright.cost.rules import Counter
 from meshwright.ir import bodies
 from meshwright.ir.bodies import arguments, carried, carries, differentiated
 from meshwright.ir.graph import Graph, Op, Scope, Value
+from meshwright.ir.layers import POLICIES
 from meshwright.ir.ops.flops import Work
 from meshwright.ir.ops.table import record_of
 
@@ -156,7 +157,7 @@ def _before(ops: Sequence[Op], scope: Scope, needs: Needs, recomputed: list[Op])
 
 def _saves(scope: Scope, op: Op) -> bool:
     if scope.policy is None or op.primitive is None:
-        return False
+        return op.name == "attention" and scope.policy is POLICIES["selective"]
     shapes = [jax.core.ShapedArray(value.shape, value.dtype) for value in op.inputs]
     verdict = scope.policy(op.primitive, *shapes, **op.params)
     # A policy may also answer that a value is offloaded, which takes it off the device.

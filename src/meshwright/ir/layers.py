@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
+from jax.extend.core import Primitive
 
 from meshwright.ir.graph import Graph, Op, Scope, Value
 from meshwright.ir.groups import Groups, numbered
@@ -215,13 +216,25 @@ class Backbone:
 
 SUMMED = "meshwright summed"
 """Names a matmul whose terms the devices have added up, so that they need not do so again."""
+ATTENDED = "meshwright attended"
+"""Names what an attention kernel gives, so that it need not run again."""
+
+
+def is_attended(primitive: Primitive, *inputs: object, **params: object) -> bool:
+    """A policy for `jax.checkpoint`. JAX gives no name to what cuDNN's forward pass saves."""
+    return params.get("name") == ATTENDED or primitive.name == "dot_product_attention_fwd_wrapper"
+
 
 # What each setting of `remat` keeps of a layer, besides its inputs.
 POLICIES = {
     "full": None,
-    "selective": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(SUMMED),
+    "selective": functools.reduce(
+        jax.checkpoint_policies.save_from_both_policies,
+        (
+            jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+            jax.checkpoint_policies.save_only_these_names(SUMMED),
+            is_attended,
+        ),
     ),
 }
 
@@ -235,7 +248,8 @@ def rematerialize(backbone: Backbone, remat: str) -> Graph:
     for index, op in enumerate(backbone.ops):
         if index in starts:
             scope = Scope(POLICIES[remat])
-        scopes[op] = op.scopes or (scope,)
+        # A fused loss's tiles are its recomputation.
+        scopes[op] = op.scopes or (scope,) * (op.name != "cross_entropy")
 
     def scoped(op: Op, floating: list[Op]) -> list[Op]:
         if op.name == "scan" and not op.scopes:

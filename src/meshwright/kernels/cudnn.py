@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.hardware.targets import AMPERE, HOPPER
+from meshwright.ir.layers import ATTENDED
 from meshwright.kernels.call import Call, padded
 
-_FORWARD = "dot_product_attention_fwd_wrapper"
 _STAND_IN = "cudnn_attention_stand_in"
 
 
@@ -54,10 +55,6 @@ class Cudnn:
         elif call.keys % 2 and not (causal and fits):
             settings["key_value_seq_lengths"] = jnp.full(len(key), call.keys, jnp.int32)
         return _kernel(arrays, mask, settings)[:, : call.queries, :, : call.value_size]
-
-
-def is_forward(primitive: Any, params: Mapping[str, Any]) -> bool:
-    return primitive.name == _FORWARD or params.get("target_name") == _STAND_IN
 
 
 def _band(call: Call) -> jax.Array:
@@ -105,7 +102,7 @@ def _stand_in_forward(
     rows, queries, heads, _ = query.shape
     operands = [query, key, value, *([] if mask is None else [mask.astype(query.dtype)])]
     results = (_like(query), jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32))
-    output, log_sum_exp = jax.ffi.ffi_call(_STAND_IN, results)(*operands)
+    output, log_sum_exp = checkpoint_name(jax.ffi.ffi_call(_STAND_IN, results)(*operands), ATTENDED)
     return output, (*operands, output, log_sum_exp)
 
 

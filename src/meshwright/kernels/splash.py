@@ -2,15 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from meshwright.ir.layers import ATTENDED
 from meshwright.kernels.call import Call, padded
 
-_RESIDUALS = "splash_residuals"
 # A block is a multiple of a TPU's lanes, and divides the length.
 _LANES, _BLOCKS = 128, (512, 256, 128)
 
@@ -40,10 +38,6 @@ class Splash:
         return output.swapaxes(1, 2)[:, : call.queries]
 
 
-def is_forward(primitive: Any, params: Mapping[str, Any]) -> bool:
-    return bool(primitive.name == "name" and params["name"] == _RESIDUALS)
-
-
 def _kernel(
     call: Call, interpret: bool, query: jax.Array, key: jax.Array, value: jax.Array
 ) -> jax.Array:
@@ -66,7 +60,7 @@ def _kernel(
             block_kv_dq=across,
         ),
         attn_logits_soft_cap=call.cap,
-        residual_checkpoint_name=_RESIDUALS,
+        residual_checkpoint_name=ATTENDED,
         interpret=interpret,
     )
     segments = None

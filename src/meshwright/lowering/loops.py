@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from meshwright.ir.graph import Graph, Op, Scope
-from meshwright.ir.layers import scoped_body
+from meshwright.ir.layers import is_attended, scoped_body
 from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
 from meshwright.parallel.data.gathers import GATHER
@@ -31,6 +31,8 @@ def _is_costly(primitive: Primitive, *inputs: Any, **params: Any) -> bool:
 
     It saves neither a gathered weight nor any rearrangement of one.
     """
+    if is_attended(primitive, **params):
+        return True
     record = record_of(primitive)
     moves = primitive is GATHER or record.alias or (record.fuses and record.kind is Kind.OTHER)
     truncates = not jnp.issubdtype(params.get("new_dtype", float), jnp.inexact)

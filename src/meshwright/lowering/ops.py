@@ -22,6 +22,7 @@ from meshwright.ir.interpreter import Interpreter, apply
 from meshwright.ir.ops.table import FUSED_ATTENTION, is_unknown
 from meshwright.ir.trace import bind
 from meshwright.lowering.fused_attention import attend
+from meshwright.lowering.kernels import run_kernel
 from meshwright.parallel.data.gathers import GATHER, traced_gather
 from meshwright.parallel.data.partial_sums import lengthened, wide
 from meshwright.parallel.data.reduction import manual_axes
@@ -60,6 +61,8 @@ class Lowering:
     def __call__(self, op: Op, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if op.name == GATHER.name:
             return [traced_gather(op.params["gather"], args[0])]
+        if "kernel" in op.params and self.window:
+            return run_kernel(op, args, self.mesh, self.manual, self.window)
         if op.name in COLLECTIVES:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
         if op.name in FUSED_ATTENTION:

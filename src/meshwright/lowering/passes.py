@@ -9,12 +9,13 @@ from meshwright.ir.extract import extract, narrowed_inputs
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.layers import Backbone, rematerialize
 from meshwright.ir.loss import LossGraph
+from meshwright.lowering.fusion import fuse, with_expected_cotangents
 from meshwright.lowering.loops import with_lean_loops
 from meshwright.lowering.microbatches import MicrobatchProgram
 from meshwright.parallel.data.gathers import Shard, with_gathers
 from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.data.reduction import shard_spec
-from meshwright.parallel.pipeline.pieces import Piece, uncut
+from meshwright.parallel.pipeline.pieces import Part, Piece, uncut
 from meshwright.parallel.pipeline.staging import Staging, schedule_of
 from meshwright.parallel.state import StateSharding
 from meshwright.parallel.tensor.layouts import find_features
@@ -46,6 +47,31 @@ class Decisions:
     def schedule(self) -> Schedule:
         """Without the micro-batches that would be empty."""
         return schedule_of(self.plan, self.microbatches.count)
+
+
+def fuse_kernels(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """Attention and a linear cross-entropy become single operations, each with its kernel."""
+    if not step.plan.fuse:
+        return [piece]
+    graph, backbone = piece.graph, step.loss.backbone(piece.graph)
+    trained = [piece.held[Part(path)] for path in step.task.trained] if step.train else []
+    pairs = zip(step.loss.leaves, backbone.leaves, strict=True)
+    scale = max((whole.size / (own.size or 1) for whole, own in pairs), default=1)
+
+    def is_uncut(op: Op) -> bool:
+        """Whether one piece has all of its parameters, unlike a head that is cut from its bias."""
+        read = (v for each in (*backbone.support(op.inputs, set()), op) for v in each.inputs)
+        paths = {backbone.parameters[value] for value in read if value in backbone.parameters}
+        holders = step.staging.partition.holders
+        own = [{*holders[Part(path)]} for path in paths - step.staging.partition.spans.keys()]
+        return len(own) < 2 or bool(set.intersection(*own))
+
+    fused = fuse(graph, trained, step.target, scale, is_uncut).graph
+    if fused is graph or not step.train:
+        return _with(piece, fused)
+    return _with(
+        piece, with_expected_cotangents(fused, trained, step.microbatches.split.joined(fused))
+    )
 
 
 def split_tensors(step: Decisions, piece: Piece) -> Sequence[Piece]:
@@ -114,6 +140,7 @@ def trim_loops(step: Decisions, piece: Piece) -> Sequence[Piece]:
 
 
 PASSES: Sequence[Callable[[Decisions, Piece], Sequence[Piece]]] = (
+    fuse_kernels,
     split_tensors,
     cut_and_recompute,
     gather_weights,

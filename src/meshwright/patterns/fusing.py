@@ -71,7 +71,7 @@ class _Fuser:
                 continue
             self.findings.append(Finding(dot, self.times, new or found))
             if new is not None:
-                replaced |= {op: () for op in region.members} | {dot: (new, *region.rest)}
+                replaced |= dict.fromkeys(region.members, ()) | {dot: (new, *region.rest)}
                 for value in (value for op in region.members for value in op.outputs):
                     del producers[value]
         if not replaced and tuple(ops) == graph.ops:
@@ -90,7 +90,9 @@ class _Fuser:
         consts = dict(zip(body.inputs[: bodies.carried(op).start], op.inputs, strict=False))
         outside = {**producers, **{v: producers[x] for v, x in consts.items() if x in producers}}
         inner = dataclasses.replace(self, times=self.times * op.params["length"])
-        new_body = inner.graph(body, outside, static | {v for v, x in consts.items() if x in static})
+        new_body = inner.graph(
+            body, outside, static | {v for v, x in consts.items() if x in static}
+        )
         if new_body is body:
             return op
         made = {*body.inputs, *new_body.producers()}

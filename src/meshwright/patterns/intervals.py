@@ -66,13 +66,18 @@ _ANY = Bounds(-np.inf, np.inf)
 
 def _in_type(x: Bounds, dtype: Any) -> Bounds:
     """Rounding keeps order. An integer that may wrap around may be anything."""
-    low, high = np.where(np.isnan(x.low), -np.inf, x.low), np.where(np.isnan(x.high), np.inf, x.high)
+    low, high = (
+        np.where(np.isnan(x.low), -np.inf, x.low),
+        np.where(np.isnan(x.high), np.inf, x.high),
+    )
     if dtype == np.bool_:
         return Bounds(np.maximum(low, 0.0), np.minimum(high, 1.0))
     if jnp.issubdtype(dtype, np.integer):
         limits = jnp.iinfo(dtype)
         fits = (low >= float(limits.min)) & (high <= float(limits.max))
-        return Bounds(np.where(fits, np.trunc(low), -np.inf), np.where(fits, np.trunc(high), np.inf))
+        return Bounds(
+            np.where(fits, np.trunc(low), -np.inf), np.where(fits, np.trunc(high), np.inf)
+        )
     if jnp.issubdtype(dtype, np.floating):
         return Bounds(low.astype(dtype).astype(float), high.astype(dtype).astype(float))
     return _ANY
@@ -90,7 +95,9 @@ def _positions(formula: Formula, node: Node, first: Array, last: Array) -> Bound
             own = Bounds(*(np.arange(len(first)),) * 2)
         elif factor.root is formula.inner:
             own = Bounds(first, last)
-        total = Bounds(*(a * factor.size + b - factor.start for a, b in zip(total, own, strict=True)))
+        total = Bounds(
+            *(a * factor.size + b - factor.start for a, b in zip(total, own, strict=True))
+        )
     return total
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from meshwright.patterns.factors import flat
-from meshwright.patterns.formula import Formula, Node
+from meshwright.patterns.formula import Formula, Node, ancestors
 from meshwright.patterns.intervals import FLOOR, Array, bounds
 
 
@@ -99,7 +99,8 @@ def _sight(alike: _Alike) -> Sight:
     for found in (bounds(formula, key, key) for key in tried):
         sees |= np.all([np.broadcast_to(found[x].low > FLOOR, count) for x in masked], 0)
     plain = bounds(formula, first, stop - 1, scores=0)
-    clear = bool(masked) and all(plain[node].zero.all() for node in masked)
+    steps = [node for node in formula.from_scores if not set(ancestors([node])) & {*reductions}]
+    clear = all(plain[node].zero.all() for node in steps)
     return Sight(first, stop, keys, bool(sees.all()), clear)
 
 

@@ -9,6 +9,7 @@ from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
 from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
+from meshwright.lowering.fusion import kernel_notes
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.tensor.layouts import tensor_layouts
 from meshwright.planner.candidates import Candidates
@@ -52,8 +53,8 @@ def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
 class _Search:
     def __init__(self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any]) -> None:
         self._task, self._cluster, self._pins = task, cluster, pins
-        self._load = load = Workload(task)
         target, layouts = Target.of_cluster(cluster), pins.get("layouts", {})
+        self._load = load = Workload(task, target, pins.get("fuse", True))
         self._candidates = Candidates(load, target, LayoutMap.of(layouts), pins.get("cuts", ()))
         if pins.get("cuts"):  # Cuts that do not work are the user's error, on any cluster.
             staging(task, Plan(**{k: v for k, v in pins.items() if k not in ("data", "tensor")}))
@@ -74,7 +75,11 @@ class _Search:
         else:
             raise self._failure()
         winner, *others = ranked
-        notes = [*self._order_notes(winner), *self._cautions(winner)]
+        notes = [
+            *self._order_notes(winner),
+            *self._cautions(winner),
+            *kernel_notes(self._load.findings),
+        ]
         reports = tuple(
             self._plan(other, why_it_lost(other.estimate, winner.estimate)).report
             for other in others

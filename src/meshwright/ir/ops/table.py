@@ -167,6 +167,14 @@ _add("custom", nesting=Nesting.CUSTOM)
 _add("custom_jvp_call custom_vjp_call", flops=flops.wrapper, reference=references.custom_call)
 _add("batched_while", flops=flops.batched_while, reference=references.batched_while)
 
+# What `patterns/` recognises.
+_add(
+    "attention cross_entropy",
+    dims=lambda op: op.params["dims"],
+    flops=lambda op, count: count.graph(op.params["reference"]),
+    saves=lambda op, wrt: (*op.inputs, *(op.outputs if op.params["kernel"].library else ())),
+)
+
 # Equinox's own. See `ir/libraries.py`.
 _add("nonbatchable nondifferentiable_backward", _ALIAS, rederive=None)
 _add("select_if_vmap", _STEP, linear=linearity.cases)

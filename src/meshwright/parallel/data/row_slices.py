@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
+from meshwright.ir.draws import bits_at, hashes_its_index
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.ops.table import dims_of
 from meshwright.ir.trace import bind
@@ -47,14 +46,11 @@ class RowSlice:
         inner = length // self.size
         whole = (*out.shape[:dim], inner * self.group.rows, *out.shape[dim + 1 :])
         start = jnp.asarray(self.index * length, np.uint32)
-        if _hashes_its_index(op, key) and math.prod(whole) < 2**32:
-            strides = [np.uint32(math.prod(whole[i + 1 :])) for i in range(out.ndim)]
-            index = start * strides[dim]
-            for i, stride in enumerate(strides):
-                index = index + lax.broadcasted_iota(np.uint32, out.shape, i) * stride
-            words = (jnp.broadcast_to(word, out.shape) for word in jax.random.key_data(key))
-            first, second = threefry2x32_p.bind(*words, jnp.zeros_like(index), index)
-            return (first ^ second).astype(out.dtype)
+        if hashes_its_index(op) and key.ndim == 0:
+            places = [lax.broadcasted_iota(np.uint32, out.shape, i) for i in range(out.ndim)]
+            places[dim] += start
+            strides = (math.prod(whole[i + 1 :]) for i in range(out.ndim))
+            return bits_at(key, zip(places, strides, strict=True), out.dtype)
         (drawn,) = bind(op.primitive, {**op.params, "shape": whole[key.ndim :]}, [key])
         padded = lengthened(drawn, dim, inner * self.group.padded)
         return lax.dynamic_slice_in_dim(padded, start, length, dim)
@@ -99,14 +95,3 @@ def _neutral(reduce: str, dtype: Any) -> np.ndarray:
         return np.asarray(-np.inf if reduce == "max" else np.inf, dtype)
     limits = np.iinfo(dtype)
     return np.asarray(limits.min if reduce == "max" else limits.max, dtype)
-
-
-def _hashes_its_index(op: Op, key: Any) -> bool:
-    """Whether each element is a hash of its index, so that the other rows can be skipped."""
-    return bool(
-        op.name == "random_bits"
-        and op.params["bit_width"] <= 32
-        and key.ndim == 0
-        and str(jax.random.key_impl(key)) == "threefry2x32"
-        and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    )

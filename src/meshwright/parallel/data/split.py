@@ -122,6 +122,14 @@ class Split:
         effects = part.ops if exact else True
         return extract(joined, joined.inputs, joined.outputs, effects=effects)
 
+    def joined(self, body: Graph) -> Graph:
+        """The loss's tail, reading a body's inputs, and its shares in place of their sums."""
+        own = (*body.inputs, *body.outputs[: len(self.partial_sums)])
+        pairs = zip(self.loss_tail.inputs, own, strict=True)
+        names = {a: b for a, b in pairs if (a.shape, a.dtype) == (b.shape, b.dtype)}
+        ops = tuple(substitute(self.loss_tail.ops, names))
+        return Graph(own, ops, rename(self.loss_tail.outputs, names))
+
     def _own_trace(self, rows: int) -> Graph:
         whole = self.whole
         if rows == whole.batch.rows:

@@ -91,6 +91,8 @@ class _Partitioner:
         if op in self._cutting:
             params = {"op": op, "cut": self._flow.cuts[op]}
             writer.ops.append(_instead(op, "take_parts", inputs, op.outputs, params))
+        elif "kernel" in op.params:
+            writer.ops.append(op.replace(inputs=tuple(inputs), params={**op.params, "work": work}))
         elif weight is not None:
             self._matmul(writer, op, work, weight, inputs)
         else:

@@ -11,6 +11,9 @@ from meshwright.planner.estimate.pacing import Pipeline, by_stage
 from meshwright.planner.estimate.state import StateBytes
 from meshwright.planner.estimate.workload import Array, Share, Workload
 
+# A tile's scores, and their gradient.
+_LIVE_TILES = 2
+
 
 class Activations(NamedTuple):
     """The bytes of one micro-batch."""
@@ -28,12 +31,17 @@ class Footprint:
 
     def __init__(self, load: Workload) -> None:
         self.load, self.state = load, StateBytes(load)
-        self._amounts = functools.cache(self._amounts_of)
+        self._amounts, self._tiles = functools.cache(self._amounts_of), functools.cache(_tiles_of)
 
     def activations(self, step: Step) -> Activations:
         share, starts = self.load.share(step.tensor), self.state.held(step).starts
         amounts = self._amounts(share, step.plan.remat, starts, step.staging.placement)
-        return Activations(*(fixed + row_share(step) * scaled for fixed, scaled in amounts))
+        rows, (limit, *tiles) = row_share(step), self._tiles(share, starts, step.staging.placement)
+        residuals, working, handed = (fixed + rows * scaled for fixed, scaled in amounts)
+        scores, sums = tiles[0] + rows * tiles[1], tiles[2] + rows * tiles[3]
+        return Activations(
+            residuals, working + _LIVE_TILES * np.minimum(limit, scores) + sums, handed
+        )
 
     def rough_peak(self, step: Step) -> float:
         """The bytes on the fullest stage, with a formula for the micro-batches in flight."""
@@ -70,6 +78,10 @@ class Footprint:
             by_stage(working, placement, np.maximum),
             by_stage(np.add.reduceat(share.handed, starts, -1), placement),
         )
+
+
+def _tiles_of(share: Share, starts: Sequence[int], placement: Sequence[int]) -> Array:
+    return by_stage(np.maximum.reduceat(share.tiles, starts, -1), placement, np.maximum)
 
 
 def row_share(step: Step) -> float:

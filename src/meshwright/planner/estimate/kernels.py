@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 
-from meshwright.cost.backward import Backward
+from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import flops, matmul_flops
 from meshwright.ir.bodies import arguments, carried, differentiated
 from meshwright.ir.graph import Graph, Op, Value
@@ -37,6 +37,12 @@ class Work:
     """The activations among its inputs that get a gradient."""
     weights: int = 0
     """How many of its other inputs get one."""
+    within: Op | None = None
+    """The fused operation that it is part of."""
+    computed: float = 1
+    """The part of it that a kernel does not skip."""
+    redone: bool = False
+    """Whether a kernel's backward pass does it again."""
 
     @property
     def half(self) -> bool:
@@ -100,7 +106,9 @@ class _Fusion:
             span = next((self._made[v] for v in op.outputs if v in self._made), self._span)
             times = self._times / (len(span) if self._made else 1)
             on_batch = op.outputs[0] in self._active
-            if differentiated(op):
+            if "kernel" in op.params:
+                yield from self._kernel(op, span, times)
+            elif differentiated(op):
                 yield from self._nested(op, span, times) if on_batch else ()
             elif record_of(op).kind is Kind.DRAW:
                 yield Work(op, (id(self), ~index), span, times, draws=op.outputs[-1].size)
@@ -125,6 +133,21 @@ class _Fusion:
         data = [v for v, i in positions if op.inputs[i] in self._active or i in carried(op)]
         steps = op.params["length"] if op.name == "scan" else 1
         return _Fusion(inner, data, {}, span, times * steps).works()
+
+    def _kernel(self, op: Op, span: range, times: float) -> Iterator[Work]:
+        """Tiles do the work of the user's own operations. A library keeps the scores on the chip."""
+        kernel, reference = op.params["kernel"], op.params["reference"]
+        formula, reached = kernel.formula, self._reached(op)
+        data = [value for value in reference.inputs if value in self._active]
+        mixtures, computed = [node.op for node in formula.mixtures], kernel.computed
+        for work in _Fusion(reverse(reference, reached), data, {}, span, times).works():
+            redone = bool(reached) and not op.params["expected"] and work.op not in mixtures
+            work = dataclasses.replace(work, within=op, computed=computed, redone=redone)
+            if not kernel.library:
+                yield work
+            elif work.matmuls:
+                moved = (value for value in work.moved if value.size < formula.scores.value.size)
+                yield dataclasses.replace(work, moved=tuple(moved))
 
     def _fused(self, op: Op, span: range, times: float) -> Work:
         level, inputs = self._level[op], self._inputs(op)

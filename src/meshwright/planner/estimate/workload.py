@@ -12,10 +12,13 @@ import numpy as np
 from meshwright.cost.activations import Residual, residuals_of
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import Counter
+from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import rematerialize
+from meshwright.lowering.fusion import fused_loss
 from meshwright.parallel.tensor.layouts import TensorSplit
 from meshwright.parallel.tensor.propagation import Collective
+from meshwright.patterns.formula import CROSS_ENTROPY
 from meshwright.planner.cuts import chain_of
 from meshwright.planner.estimate.kernels import SIDES, Work, works
 from meshwright.planner.review import example_analysis
@@ -27,7 +30,7 @@ Amount = tuple[float, float]
 
 FORWARD, BACKWARD, WEIGHTS, AGAIN = PHASES = range(4)
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-# The sides that are assumed of a kernel whose matmuls we cannot see, such as fused attention.
+# The sides that are assumed of a kernel whose matmuls we cannot see.
 _OPAQUE_SIDE = 128
 
 
@@ -61,9 +64,10 @@ class Table:
 class Workload:
     """A task's loss, read once for all the plans that are tried."""
 
-    def __init__(self, task: TracedTask) -> None:
+    def __init__(self, task: TracedTask, target: Target, fuse: bool) -> None:
         self.task = task
         self.loss = task.loss_graph(task.example, True)
+        self.graph, self.findings = fused_loss(self.loss, target) if fuse else (self.loss.graph, ())
         self.chain = chain_of(self.loss)
         self.backward = functools.cache(self._backward)
         self.residuals = functools.cache(self._residuals)
@@ -113,14 +117,23 @@ class Workload:
     def _backward(self, remat: str) -> Backward:
         loss = self.loss
         trained = [loss.variables[path] for path in loss.trained]
-        return reverse(rematerialize(loss.backbone(), remat), trained, [loss.loss])
+        return reverse(rematerialize(loss.backbone(self.graph), remat), trained, [loss.loss])
 
     def _residuals(self, remat: str, apart: bool) -> list[tuple[Residual, range]]:
         made, found = self.chain.made, []
         for item in residuals_of(self.backward(remat), self.loss.leaves, Counter(), apart):
             near = (*(item.ops[0].outputs if item.ops else ()), item.value)
             found.append((item, next((made[v] for v in near if v in made), range(1))))
+        for op in self.graph.ops if apart else ():
+            if op.params.get("expected"):  # The forward pass takes the gradients.
+                own = (Residual(op.inputs[i], (op,)) for i in op.params["kernel"].wrt)
+                found += [(item, self.spans[op]) for item in own]
         return found
+
+    @functools.cached_property
+    def spans(self) -> dict[Op, range]:
+        """The segments that run each fused operation."""
+        return {work.within: work.span for work in self.works if work.within}
 
     def _row_dim(self, value: Value) -> int | None:
         if self._rows is not None:
@@ -158,8 +171,23 @@ class Share:
         """For each segment, the `Amount` of the largest activation that it writes."""
         found = np.zeros((self._segments, 2))
         for work in self._load.works:
-            if work.moved and sum(size := self.nbytes(work.moved[-1:])) > found[work.span[0]].sum():
+            size = self.nbytes(work.within.outputs if work.within else work.moved[-1:])
+            if sum(size) > found[work.span[0]].sum():
                 found[work.span.start : work.span.stop] = size
+        return found.T
+
+    @functools.cached_property
+    def tiles(self) -> Array:
+        """For each segment: the bytes of a tile, the `Amount` of all the tiles, and of the sums."""
+        found = np.zeros((self._segments, 5))
+        for op, span in self._load.spans.items():
+            if not (kernel := op.params["kernel"]).library:
+                scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
+                widened = [
+                    np.multiply(self.nbytes([v]), 4 / v.dtype.itemsize) for v in (scores, *inputs)
+                ]
+                own = [kernel.tile_bytes, *widened[0], *sum(widened[1:], np.zeros(2))]
+                found[span.start : span.stop] = np.maximum(found[span.start], own)
         return found.T
 
     @functools.cached_property
@@ -167,7 +195,7 @@ class Share:
         """For each segment, the `Amount` that the weights' gradients need if they are put off."""
         found = np.zeros((self._segments, 2))
         for work in self._load.works:
-            if work.matmuls and work.weights:
+            if work.matmuls and work.weights and not work.within:
                 size = self.nbytes((*work.gradients, *work.op.outputs))
                 found[work.span.start : work.span.stop] += np.multiply(size, work.times)
         return found.T
@@ -195,13 +223,15 @@ class Share:
             op = work.op
             rows = any(self._load.row_dim(v) is not None for v in (*op.outputs, *op.inputs))
             divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
-            part = 1 / self._tensor if divided else 1
+            part = work.computed / (self._tensor if divided else 1)
             fixed, scaled = (0, part) if rows else (part, 0)
             counts = (work.matmuls, work.elements, work.draws)
             amounts = [x for count in counts for x in (count * fixed, count * scaled)]
             sides = self._inverse_sides(op) if work.matmuls else (0, 0)
             half = bool(work.matmuls) and work.half
-            found.append((half, *sides, *amounts, *self.nbytes(work.moved)))
+            found.append(
+                (half, *sides, *amounts, *(x * work.computed for x in self.nbytes(work.moved)))
+            )
         return found
 
     def _kernels(self, remat: str) -> Table:
@@ -210,12 +240,15 @@ class Share:
         fused: dict[Any, list[Sequence[float]]] = collections.defaultdict(list)
         rows = []
         for work, amounts in zip(self._load.works, self._amounts, strict=True):
-            repeated = again is None or work.op.outputs[0] in again
+            op = work.within or work.op
+            repeated = work.redone + (
+                op.name != CROSS_ENTROPY if again is None else op.outputs[0] in again
+            )
             if work.matmuls:
                 counts = (1, *work.backward_matmuls, repeated)
                 rows += [(i, work.span, work.times * n, amounts) for i, n in enumerate(counts) if n]
                 continue
-            for phase in (FORWARD, AGAIN) if repeated else (FORWARD,):
+            for phase in (FORWARD, *[AGAIN] * repeated):
                 fused[phase, work.span, work.times, work.kernel].append(amounts)
             if work.gradients or work.weights:
                 # A derivative reads what the forward pass did, and also writes its gradients.
