@@ -8,13 +8,10 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.interpreters import mlir
 
-from meshwright.models import attention
-
 
 def install(monkeypatch):
     """Let JAX trace cuDNN's attention, as it does where the CUDA plugin is installed."""
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(attention, "_has_cudnn", lambda: True)
 
 
 def _attend(query, key, value, bias, lengths, *, scale, mask_type, sliding_window_length, **others):

@@ -11,7 +11,8 @@ import pytest
 
 import meshwright as mw
 from meshwright.hardware.targets import Target
-from meshwright.kernels.library import Call, is_forward, library_for
+from meshwright.ir.layers import is_attended
+from meshwright.kernels.library import Call, library_for
 
 CUDNN, SPLASH = library_for(Target("gpu", 8, 9)), library_for(Target("tpu", 4))
 CAUSAL = Call(12, 12, 8, 8, jnp.dtype("bfloat16"), 0.4, (None, 0), False, None)
@@ -101,7 +102,7 @@ def test_splash_interpreted_gives_the_same_attention(changes):
     assert_agrees(SPLASH, like(dtype=jnp.dtype("float32"), **changes), 1e-5)
 
 
-@pytest.mark.parametrize(("policy", "kernels"), [(is_forward, 3), (None, 4)])
+@pytest.mark.parametrize(("policy", "kernels"), [(is_attended, 3), (None, 4)])
 def test_splash_is_exported_as_kernels_and_a_policy_keeps_its_results(policy, kernels):
     call = like(queries=256, keys=256, size=64, value_size=64)
     run = both_passes(jax.checkpoint(through(SPLASH, call), policy=policy))
@@ -116,7 +117,7 @@ def test_cudnn_is_traced_on_any_machine_and_a_policy_keeps_its_results(plugin, m
         cudnn_stand_in.install(monkeypatch)
     call = like(size=200, value_size=200, masked=True)
     counts = []
-    for policy in (is_forward, None):
+    for policy in (is_attended, None):
         run = both_passes(jax.checkpoint(through(CUDNN, call), policy=policy))
         text = str(run.trace(*inputs_of(call)).jaxpr)
         counts.append(text.count("ffi_call[") + text.count("_wrapper["))

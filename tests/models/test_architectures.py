@@ -8,7 +8,7 @@ from flax import nnx
 from small_models import CONFIGS, IMAGES, TOKENS, arrays, build, call
 
 import meshwright as mw
-from meshwright.models import RotaryScaling, attention, rotary
+from meshwright.models import RotaryScaling, rotary
 from meshwright.models.presets import PRESETS
 
 
@@ -101,36 +101,6 @@ def test_with_16_bit_weights_every_matmul_is_in_16_bits(name):
     operations = jax.make_jaxpr(model.__call__)(inputs).eqns
     matmuls = [op for op in operations if op.primitive.name.startswith(("dot_", "conv_"))]
     assert {op.invars[0].aval.dtype.name for op in matmuls} == {"bfloat16"}
-
-
-@pytest.mark.parametrize(
-    ("dtype", "shape", "rate", "fused"),
-    [
-        ("bfloat16", (2, 6, 4, 8), 0, True),
-        ("float32", (2, 6, 4, 8), 0, False),
-        ("bfloat16", (2, 6, 4, 12), 0, False),
-        ("bfloat16", (2, 6, 4, 8), 0.5, False),
-    ],
-)
-def test_the_fused_kernel_is_asked_for_where_it_applies(monkeypatch, dtype, shape, rate, fused):
-    query, key, value = np.random.default_rng(0).standard_normal((3, *shape)).astype(dtype)
-
-    def attend():
-        dropout = nnx.Dropout(rate, rngs=nnx.Rngs(0))
-        return attention.causal_attention(query, key[:, :, :2], value[:, :, :2], dropout)
-
-    def by_xla(*args, implementation, **options):
-        asked.append(implementation)
-        return stock(*args, **options)
-
-    asked, stock = [], jax.nn.dot_product_attention
-    plain = jax.jit(lambda: attend())() if fused else None
-    monkeypatch.setattr(attention, "_has_cudnn", lambda: True)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", by_xla)
-    found = jax.jit(attend)() if fused else jax.eval_shape(attend)
-    assert asked == ["cudnn"] * fused
-    if fused:
-        np.testing.assert_allclose(np.float32(found), np.float32(plain), atol=0.03)
 
 
 def test_images_with_their_channels_first_are_refused():

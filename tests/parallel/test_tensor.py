@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 from tensor_models import (
     CUTS,
@@ -96,19 +95,6 @@ def test_flaxs_attention_is_split_by_heads_or_not_at_all(heads, axis):
     found = split_dims(task)
     assert [found.get(f"{name}/kernel") for name in ("query", "key", "value")] == [axis] * 3
     assert found.get("out/kernel") == (axis and 0)
-
-
-def test_heads_are_followed_through_cudnns_kernel():
-    # The real primitive cannot be traced without a GPU.
-    kernel = Primitive("dot_product_attention_fwd_wrapper")
-    kernel.def_abstract_eval(lambda query, *others, **settings: query)
-
-    def fn(w, x):
-        heads = ((x @ w[name]).reshape(ROWS, LENGTH, 4, 4) for name in "qkv")
-        return x + kernel.bind(*heads, layout=0, dropout_rate=0).reshape(x.shape) @ w["o"]
-
-    task = function_task(fn, **dict.fromkeys("qkvo", (WIDTH, WIDTH)))
-    assert split_dims(task) == {"q": 1, "k": 1, "v": 1, "o": 0}
 
 
 def test_a_chain_of_layers_alternates_columns_and_rows():

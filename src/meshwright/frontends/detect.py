@@ -8,10 +8,12 @@ from typing import Any
 
 from meshwright.errors import Error
 from meshwright.frontends import pytree
+from meshwright.frontends.attention import plain_attention
 from meshwright.frontends.base import Parts
 from meshwright.sharding.written import deferred
 
 
+@plain_attention()
 def take_apart(
     init: Callable[[], Any], exercise: Callable[[Any], Any] | None = None, seed: int = 0
 ) -> Parts:

@@ -94,7 +94,7 @@ class Tile:
 def _extreme(dtype: Any, sign: int) -> Any:
     if jnp.issubdtype(dtype, jnp.floating):
         return sign * np.inf
-    return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
+    return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
 
 
 _REDUCTIONS: dict[str, tuple[Callable[..., jax.Array], Callable[[Any], Any]]] = {

@@ -64,9 +64,8 @@ class LibraryCall:
         if not self.call.masked:
             return self._attend(share, given)
         # The mask is made again for the backward pass.
-        found: tuple[list[jax.Array], jax.Array | None]
-        found = jax.checkpoint(lambda x: self._attend(share, x), policy=is_attended)(given)
-        return found
+        found, blind = jax.checkpoint(lambda x: self._attend(share, x), policy=is_attended)(given)
+        return found, blind
 
     def _attend(self, share: Share, given: Given) -> tuple[list[jax.Array], jax.Array | None]:
         formula, sizes, tile = self.formula, share.sizes, Tile(share, share.sizes, given.origin)
@@ -74,7 +73,8 @@ class LibraryCall:
         operands = {node: Named(x, roots(node.layout)) for node, x in pairs}
         query, key, value = tile.evaluate([*formula.scores.args, self.standard.value], operands)
         queries, keys = tuple(filter(None, [formula.query])), (formula.inner,)
-        mask, blind, masked = None, None, ()
+        mask, blind = None, None
+        masked: Factors = ()
         if self.call.masked:
             zero = {formula.scores: Named(jnp.zeros((), formula.scores.value.dtype), ())}
             (bias,) = tile.evaluate([self.standard.masked], operands | zero)

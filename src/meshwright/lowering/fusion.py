@@ -30,7 +30,7 @@ def fuse(
     scale: float = 1,
     allowed: Callable[[Op], bool] = lambda op: True,
 ) -> Recognised:
-    """The graph with a `kernel` in each operation's `params`. The batch is `scale` times its rows."""
+    """The graph with a `kernel` in its operations' `params`. A batch is `scale` times its rows."""
     varied = bodies.varied(graph, trained)
 
     def accept(op: Op) -> Op | None:

@@ -19,9 +19,8 @@ from meshwright.frontends.base import is_inexact
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
-from meshwright.ir.ops.table import FUSED_ATTENTION, is_unknown
+from meshwright.ir.ops.table import is_unknown
 from meshwright.ir.trace import bind
-from meshwright.lowering.fused_attention import attend
 from meshwright.lowering.kernels import run_kernel
 from meshwright.parallel.data.gathers import GATHER, traced_gather
 from meshwright.parallel.data.partial_sums import lengthened, wide
@@ -65,8 +64,6 @@ class Lowering:
             return run_kernel(op, args, self.mesh, self.manual, self.window)
         if op.name in COLLECTIVES:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
-        if op.name in FUSED_ATTENTION:
-            return attend(op, args, self.mesh, self.manual)
         if self.manual and TENSOR.size(self.mesh) > 1 and (op.effect or is_unknown(op)):
             return _on_whole_arrays(op, self.mesh, args)
         if self.window is None:

@@ -1,4 +1,4 @@
-"""Named dims, as in `einops`: with them a transpose, reshape or broadcast only relabels an array."""
+"""Named dims, as in `einops`: so a transpose, reshape or broadcast only relabels an array."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence

@@ -56,7 +56,7 @@ def bounds(
             elif node.name in _LOGIC and node.value.dtype != np.bool_:
                 own = _ANY
             else:
-                own = _RULES.get(node.name, lambda *_: _ANY)(*args)
+                own = _RULES[node.name](*args) if node.name in _RULES else _ANY
             found[node] = _in_type(own, node.value.dtype)
     return found
 
@@ -73,7 +73,7 @@ def _in_type(x: Bounds, dtype: Any) -> Bounds:
     if dtype == np.bool_:
         return Bounds(np.maximum(low, 0.0), np.minimum(high, 1.0))
     if jnp.issubdtype(dtype, np.integer):
-        limits = jnp.iinfo(dtype)
+        limits = np.iinfo(dtype)
         fits = (low >= float(limits.min)) & (high <= float(limits.max))
         return Bounds(
             np.where(fits, np.trunc(low), -np.inf), np.where(fits, np.trunc(high), np.inf)

@@ -41,7 +41,7 @@ class Sight:
         (left, right), queries = self.band, np.arange(len(self.first))
         first = 0 if left is None else np.maximum(queries - left, 0)
         stop = self.keys if right is None else np.minimum(queries + right + 1, self.keys)
-        return self.clear and bool(((first == self.first) & (stop == self.stop)).all())
+        return self.clear and bool(np.all((self.first == first) & (self.stop == stop)))
 
 
 def maxima(formula: Formula) -> list[Node]:

@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from meshwright.frontends.attention import plain_attention
 from meshwright.frontends.base import Arrays, Frame
 from meshwright.sharding.batches import BatchShape
 from meshwright.task import Task
@@ -68,6 +69,7 @@ class Oracle:
                 gradients[path] = join(gradients[path], new)
         return loss, gradients
 
+    @plain_attention()
     def _gradient(self, *args: Any) -> tuple[jax.Array, dict[str, jax.Array], dict[str, jax.Array]]:
         jaxpr = self._step.trace(1.0, *args).jaxpr
         halves = any(getattr(v.aval, "dtype", None) == np.float16 for v in _variables(jaxpr))
@@ -103,7 +105,7 @@ class Oracle:
             data = jax.tree.map(lambda x: x.astype(data_type) if _is_float(x) else x, batch)
             return _with_narrow_matmuls(call, dtype, weights, rest, data, key)
 
-        # Some losses work only in 16 bits, as with cuDNN's attention or a loop that carries them.
+        # Some losses work only in 16 bits, as with a loop that carries them.
         wide = jnp.promote_types(dtype, np.float32)
         for weights_type in (wide, dtype):
             with contextlib.suppress(TypeError, ValueError, NotImplementedError):

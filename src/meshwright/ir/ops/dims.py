@@ -176,24 +176,6 @@ def scatter(op: Op) -> Dims:
     return Dims(labels, labels[:1], "sum" if op.name in ("scatter-add", "scatter-sub") else None)
 
 
-def fused_attention(op: Op) -> Dims:
-    """Either pass of cuDNN's kernel. Its layout says whether the heads precede the sequence.
-
-    A bias and lengths get no labels, and nor do the rows under its own dropout, which numbers them.
-    """
-    rows = None if op.params["dropout_rate"] else 0
-    array = (rows, 1, None, None) if op.params["layout"] else (rows, None, 1, None)
-    arrays, log_sums = dict.fromkeys(range(3), array), (rows, 1, None)
-    inputs: dict[int, Labels] = {**arrays}
-    outputs: dict[int, Labels] = {0: array, 1: log_sums}
-    if op.name == "dot_product_attention_bwd_wrapper":
-        inputs, outputs = {**arrays, 10: log_sums, 11: array, 12: array}, {**arrays}
-    return Dims(
-        tuple(inputs.get(i, (None,) * value.ndim) for i, value in enumerate(op.inputs)),
-        tuple(outputs.get(i, (None,) * value.ndim) for i, value in enumerate(op.outputs)),
-    )
-
-
 def along(key: str) -> Callable[[Op], Dims]:
     """The rule of an operation that mixes only the dim, or the dims, in a parameter."""
     return lambda op: _except(op, np.atleast_1d(op.params[key]).tolist())

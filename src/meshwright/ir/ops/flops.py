@@ -87,12 +87,6 @@ def conv(op: Op, count: Counting) -> Work:
     return _matmuls(count.size(sizes))
 
 
-def fused_attention(matmuls: int, op: Op, count: Counting) -> Work:
-    """cuDNN's kernel. Its layout 0 has the sequence before the heads, and 1 after."""
-    query, key = op.inputs[:2]
-    return _matmuls(count.size((matmuls, *query.shape, key.shape[1 + op.params["layout"]])))
-
-
 def window(op: Op, count: Counting) -> Work:
     windows = op.inputs[0] if op.name == "select_and_scatter_add" else op.outputs[0]
     return Work(0, count.size((*windows.shape, *op.params["window_dimensions"])))

@@ -15,7 +15,6 @@ from meshwright.ir.ops.resizing import output_shape
 
 RECORDS: dict[str, Record] = {}
 UNKNOWN = Record()
-FUSED_ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
 
 
 def record_of(op: Op | Primitive) -> Record:
@@ -145,8 +144,6 @@ _add(
     "conv_general_dilated", _MATMUL, dims=dims.conv, flops=flops.conv, sharded_dims=sharding.grouped
 )
 _add("ragged_dot_general", kind=Kind.MATMUL, flops=flops.ragged_dot, retypable=True)
-_add(FUSED_ATTENTION[0], dims=dims.fused_attention, flops=partial(flops.fused_attention, 2))
-_add(FUSED_ATTENTION[1], dims=dims.fused_attention, flops=partial(flops.fused_attention, 4))
 _add("cholesky eig eigh hessenberg householder_product lu qr schur svd", dims=dims.matrices)
 _add("triangular_solve", dims=dims.matrices, flops=flops.triangular_solve)
 

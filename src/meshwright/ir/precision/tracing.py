@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.frontends.attention import plain_attention
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.precision.policy import DType, Types, is_float, is_number, is_wider
 from meshwright.ir.precision.retyping import Writer
 from meshwright.ir.trace import Flat, trace
 
 
+@plain_attention()
 def trace_mixed(
     fn: Flat,
     inputs: Sequence[Any],
