@@ -1,0 +1,1 @@
+"""Fused kernels: a plainly written Llama under Meshwright, against peers tuned by hand."""
