@@ -22,7 +22,7 @@ TILE_BYTES = {
 }
 """The most that a tile's scores take in float32."""
 
-_QUERIES = {"cpu": 256, "gpu": 512, "tpu": 512}
+QUERIES = {"cpu": 256, "gpu": 512, "tpu": 512}
 # A block of queries takes more heads and rows only while it is this many times below the limit.
 _SPARE = 8
 # Each width of keys compiles to a loop of its own.
@@ -55,7 +55,7 @@ def tile_sizes(formula: Formula, sizes: Sizes, platform: str) -> dict[Factor, in
     found, attention = dict(sizes), formula.kind == ATTENTION
     room = TILE_BYTES[platform, formula.kind] // (4 * sizes[formula.inner])
     if (query := formula.query) is not None:
-        found[query] = _even(sizes[query], min(room, _QUERIES[platform]) if attention else room)
+        found[query] = _even(sizes[query], min(room, QUERIES[platform]) if attention else room)
         room //= found[query] * (_SPARE if attention else 1)
     for factor in reversed(formula.outer):
         if factor is not query:
