@@ -14,6 +14,10 @@ import meshwright as mw
 
 HEADS, SIZE = 4, 8
 FORMS = {}
+#: Why cuDNN does not take a form.
+UNUSUAL = dict.fromkeys(["alibi", "learned_bias", "learned_scale"], "it has a bias, or does more")
+UNUSUAL |= dict.fromkeys(["dropout", "by_linen_with_dropout"], "it has dropout")
+UNUSUAL |= {"soft_cap": "it has no soft cap"}
 
 
 def form(fn):

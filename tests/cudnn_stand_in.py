@@ -9,9 +9,20 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.interpreters import mlir
 
 
-def install(monkeypatch):
+def install(monkeypatch, float32=False):
     """Let JAX trace cuDNN's attention, as it does where the CUDA plugin is installed."""
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
+    if float32:
+        check = fused.check_layout
+
+        def in_16_bits(query, key, value, *others):
+            check(
+                *(jax.ShapeDtypeStruct(x.shape, "bfloat16") for x in (query, key, value)), *others
+            )
+
+        monkeypatch.setattr(fused, "check_layout", in_16_bits)
+        low = fused.get_large_negative_number(jnp.bfloat16)
+        monkeypatch.setattr(fused, "get_large_negative_number", lambda dtype: low.astype(dtype))
 
 
 def _attend(query, key, value, bias, lengths, *, scale, mask_type, sliding_window_length, **others):

@@ -66,7 +66,9 @@ def test_convolutions_go_to_cudnn():
 
 def test_a_kernel_that_the_platform_lacks_is_one_error():
     def loss(w, x):
-        return (w * jax.ffi.ffi_call("only_on_gpus", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)).sum()
+        return (
+            w * jax.ffi.ffi_call("only_on_gpus", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+        ).sum()
 
     task = mw.Task(lambda: jnp.zeros(4), loss, optax.sgd(0.1), mw.Spec((2, 4)))
     with pytest.raises(mw.Error, match="does not compile for simulated CPU devices"):

@@ -31,7 +31,11 @@ class Job:
 
     def weights(self, matrix, ones):
         """The tree of `matrix(offset, shape)` and, for the norms' scales, `ones(width)`."""
-        width, keys, offsets = self.width, self.key_heads * self.head_size, iter(range(0, 2**30, 997))
+        width, keys, offsets = (
+            self.width,
+            self.key_heads * self.head_size,
+            iter(range(0, 2**30, 997)),
+        )
         shapes = {"query": (width, width), "key": (width, keys), "value": (width, keys)}
         shapes |= {"out": (width, width), "down": (self.mlp_width, width)}
         shapes |= dict.fromkeys(("gate", "up"), (width, self.mlp_width))

@@ -13,6 +13,7 @@ from meshwright.hardware.targets import AMPERE, HOPPER
 from meshwright.ir.layers import ATTENDED
 from meshwright.kernels.call import Call, padded
 
+DTYPES = (jnp.bfloat16, jnp.float16)
 _STAND_IN = "cudnn_attention_stand_in"
 
 
@@ -26,7 +27,7 @@ class Cudnn:
         widest = 256 if self.compute_capability == HOPPER else 128
         reasons = {
             "it needs an Ampere GPU or a later one": self.compute_capability < AMPERE,
-            "it takes only 16 bits": call.dtype not in (jnp.bfloat16, jnp.float16),
+            "it takes only 16 bits": call.dtype not in DTYPES,
             "it has no soft cap": call.cap is not None,
             f"it takes heads of at most {widest}": max(call.size, call.value_size) > widest,
             "it takes no single query or key": min(call.queries, call.keys) < 2,

@@ -13,6 +13,7 @@ from meshwright.ir.extract import extract, prune, without_unread
 from meshwright.ir.graph import Graph, Op, Value, unique
 from meshwright.ir.interpreter import Interpreter
 from meshwright.ir.loss import LossGraph
+from meshwright.ir.ops.dims import Dims
 from meshwright.ir.trace import splice
 from meshwright.kernels import sizes
 from meshwright.kernels.kernel import Kernel, choose_kernel
@@ -74,7 +75,9 @@ def with_expected_cotangents(graph: Graph, trained: Collection[Value], loss: Gra
         if narrow or (marked and any(value.row_dim is None for value in floats)):
             continue
         if (found := _cotangents(graph, loss, floats)) and unknown.isdisjoint(found.read()):
-            params = {**op.params, "expected": tuple(map(op.outputs.index, floats))}
+            dims, expected = op.params["dims"], tuple(map(op.outputs.index, floats))
+            labels = (*dims.inputs, *(dims.outputs[i] for i in expected))
+            params = {**op.params, "expected": expected, "dims": Dims(labels, dims.outputs)}
             new = op.replace(inputs=(*op.inputs, *found.outputs), params=params)
             ops[ops.index(op) : ops.index(op) + 1] = [*found.ops, new]
     return Graph(graph.inputs, in_order(ops), graph.outputs)

@@ -5,10 +5,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
+
 from meshwright.ir import bodies
 from meshwright.ir.extract import extract, prune
 from meshwright.ir.graph import Graph, Op, Value, unique
 from meshwright.ir.ops.dims import Dims
+from meshwright.ir.trace import splice
 from meshwright.patterns.factors import Layout, roots
 from meshwright.patterns.formula import Formula
 from meshwright.patterns.regions import NearMiss, Neighbourhood, Region, grow, softmaxes
@@ -49,6 +52,7 @@ class _Fuser:
     def graph(self, graph: Graph, outside: Mapping[Value, Op], static: set[Value]) -> Graph:
         if not any(op.name == "exp" for op in graph.walk()):
             return graph
+        written, graph = graph, _with_iotas(graph)
         producers, static = {**outside, **graph.producers()}, set(static)
         for op in graph.ops:
             if all(value.constant or value in static for value in op.inputs) and not op.effect:
@@ -75,7 +79,7 @@ class _Fuser:
                 for value in (value for op in region.members for value in op.outputs):
                     del producers[value]
         if not replaced and tuple(ops) == graph.ops:
-            return graph
+            return written
         ops = [new for op in ops for new in replaced.get(op, (op,))]
         return Graph(graph.inputs, in_order(ops), graph.outputs)
 
@@ -103,6 +107,24 @@ class _Fuser:
             params={**op.params, "consts": op.params["consts"] + len(free)},
             bodies=(Graph((*free, *body.inputs), new_body.ops, new_body.outputs),),
         )
+
+
+def _with_iotas(graph: Graph) -> Graph:
+    """A running sum of ones counts positions. Keras makes its causal mask of two."""
+    producers = graph.producers()
+
+    def rewritten(op: Op) -> Sequence[Op]:
+        if op.name != "cumsum" or op.params["reverse"] or op.outputs[0].row_dim is not None:
+            return [op]
+        (out,), made = op.outputs, producers.get(op.inputs[0])
+        one = made.inputs[0] if made and made.name == "broadcast_in_dim" else out
+        if not one.constant or one.shape or one.data != 1:
+            return [op]
+        shape, dim = out.shape, op.params["axis"]
+        counts, last = splice(lambda: [lax.broadcasted_iota(out.dtype, shape, dim) + 1], []).ops
+        return [counts, last.replace(outputs=(out,))]
+
+    return Graph(graph.inputs, tuple(x for op in graph.ops for x in rewritten(op)), graph.outputs)
 
 
 def _fused(region: Region, around: Neighbourhood) -> Op:

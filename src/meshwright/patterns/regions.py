@@ -100,7 +100,6 @@ class _Growth:
         sides.sort(key=lambda side: self._inner in roots(side[1]))
         if self._inner in roots(sides[0][1]):
             raise NearMiss("the softmax runs along a batch dim of the matmul")
-        self._keys = sides[1][1]
         args = tuple(self._node(value, layout) for value, layout in sides)
         self._scores = Node("dot", dot.outputs[0], args, sums, dot)
         self._known[dot.outputs[0]] = self._scores, self._layout
@@ -250,13 +249,11 @@ class _Growth:
         return Node("number", value) if number else Node("operand", value, layout=layout)
 
     def _is_worth_copying(self, op: Op, layout: Layout) -> bool:
-        """Whether its result is tokens by tokens, or hides a repeat or a mask's positions."""
+        """Whether its result is a mask or a bias, or hides a repeat or a mask's positions."""
         own = set(roots(layout))
-        if own <= set(roots(self._layout)):
-            if op.outputs[0] in self._graph.static:
-                return True
-            if self._inner in own and not own <= set(roots(self._keys)):
-                return True
+        telling = self._inner in own or op.outputs[0] in self._graph.static
+        if telling and own <= set(roots(self._layout)):
+            return True
         if op.name == "reshape":
             source = self._graph.producers.get(op.inputs[0])
             return source is not None and expands(source)

@@ -31,19 +31,15 @@ def read_standard(formula: Formula) -> Standard:
     weights, value = mixture.args
     if any(node.kind == "draw" for node in formula.nodes):
         raise Unusual("it has dropout on its weights")
-    # Zeroing the masked weights again changes only the queries that see no key.
-    weights, zeroed = _uncast(weights), None
-    if weights.name == "select_n" and weights.args[1].number == 0:
-        zeroed, weights = weights.args[0], _uncast(weights.args[2])
-    elif weights.name == "mul" and weights.args[0] in formula.from_scores:
-        zeroed, weights = _uncast(weights.args[1]), _uncast(weights.args[0])
+    weights, zeroed = _unzeroed(formula, weights)
     if result is not mixture and result.name == "div" and _uncast(result.args[0]) is mixture:
         exponentials, total = weights, _uncast(result.args[1])
     elif result is mixture and weights.name == "div":
         exponentials, total = map(_uncast, weights.args)
     else:
         raise Unusual("its weights are not a plain softmax")
-    normalised = total.name == "reduce_sum" and _uncast(total.args[0]) is exponentials
+    terms, unsummed = _unzeroed(formula, total.args[0] if total.args else total)
+    normalised = total.name == "reduce_sum" and terms is exponentials
     sliced = any(factor.within for node in (mixture, total) for factor in flat(node.layout))
     if sliced or not normalised or exponentials.name != "exp" or formula.query is None:
         raise Unusual("its weights are not a plain softmax")
@@ -51,9 +47,19 @@ def read_standard(formula: Formula) -> Standard:
     if shifted.name != "sub" or formula.inner in shifted.args[1].varies:
         raise Unusual("its weights are not a plain softmax")
     scale, cap, tests = _read_scores(formula, shifted.args[0])
-    if zeroed is not None and zeroed not in tests:
+    if not {zeroed, unsummed} <= {None, *tests}:
         raise Unusual("its weights are changed after the softmax")
     return Standard(value, shifted.args[0], scale, cap)
+
+
+def _unzeroed(formula: Formula, node: Node) -> tuple[Node, Node | None]:
+    """Zeroing masked weights changes only the queries that see no key. Also returns that mask."""
+    node = _uncast(node)
+    if node.name == "select_n" and node.args[1].number == 0:
+        return _uncast(node.args[2]), _uncast(node.args[0])
+    if node.name == "mul" and node.args[0] in formula.from_scores:
+        return _uncast(node.args[0]), _uncast(node.args[1])
+    return node, None
 
 
 def _read_scores(formula: Formula, node: Node) -> tuple[float, float | None, list[Node]]:
