@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import CONTENDERS, PEAK
+from benchmarks.contenders import CONTENDERS, LONG, PEAK
 from benchmarks.machine import Machine
 from benchmarks.team import Team
 
@@ -43,7 +43,7 @@ def parse():
 
 
 def measure(names, machine, rounds, steps, pins):
-    """Seconds and losses by contender."""
+    """Seconds, losses and peak bytes by contender."""
     seconds = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
         teams = []
@@ -51,15 +51,20 @@ def measure(names, machine, rounds, steps, pins):
             print(f"Starting {name}", file=sys.stderr)
             contender = CONTENDERS[name]
             settings = contender.settings | (pins if contender.module == "ours" else {})
-            teams.append(stack.enter_context(Team(name, machine, settings)))
-            for _ in range(_WARM_UP_STEPS):
-                teams[-1].step()
+            own = dataclasses.replace(machine, processes=1) if name in LONG else machine
+            teams.append(stack.enter_context(Team(name, own, settings)))
+            teams[-1].ask(_WARM_UP_STEPS)
+            if not machine.gpu:  # Beside a GPU, the cores are free for all to compile at once.
+                teams[-1].wait()
+        for team in teams:
+            team.wait()
         for number in range(rounds):
             print(f"Round {number + 1} of {rounds}", file=sys.stderr)
             # Every other round runs backwards, so that a drift in the machine favours nobody.
             for team in reversed(teams) if number % 2 else teams:
                 seconds[team.name] += [team.step() for _ in range(steps)]
-    return seconds, {team.name: team.losses for team in teams if team.name != PEAK}
+    losses = {team.name: team.losses for team in teams if team.name != PEAK}
+    return seconds, losses, {team.name: team.peak_bytes for team in teams}
 
 
 def main():
@@ -69,11 +74,13 @@ def main():
     possible = [name for name, each in CONTENDERS.items() if each.processes <= machine.processes]
     if left_out := [name for name in arguments.names if name not in possible]:
         sys.exit(f"{left_out[0]} needs two processes, each with a device. Leave it out.")
-    names = list(dict.fromkeys([PEAK, *(arguments.names or possible)]))
-    seconds, losses = measure(names, machine, arguments.rounds, arguments.steps, arguments.pins)
+    usual = [name for name in possible if name not in LONG]
+    names = list(dict.fromkeys([PEAK, *(arguments.names or usual)]))
+    rounds, steps = arguments.rounds, arguments.steps
+    seconds, losses, peaks = measure(names, machine, rounds, steps, arguments.pins)
     if arguments.save:
         arguments.save.write_text(json.dumps({"seconds": seconds, "losses": losses}))
-    print(f"On {machine}\n{report.table(seconds, machine.rows)}")
+    print(f"On {machine}\n{report.table(seconds, peaks, machine.rows)}")
     for job in dict.fromkeys(CONTENDERS[name].job for name in losses):
         steps = slice(_COMPARED_STEPS.get(job))
         shared = {name: x[steps] for name, x in losses.items() if CONTENDERS[name].job == job}

@@ -9,16 +9,19 @@ from benchmarks.contenders import CONTENDERS, PEAK
 LOSS_TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-7}
 
 
-def table(seconds, rows):
+def table(seconds, peaks, rows):
     """A line for each contender in `{name: [seconds of each step]}`."""
     medians = {name: statistics.median(times) for name, times in seconds.items()}
-    lines = [f"{'':20} {'median ms':>9} {'range':>14} {'of peak':>8}  step time relative to"]
+    lines = [f"{'':20} median ms {'range':>16}  of peak     GB  step time relative to"]
     for name, median in medians.items():
         spread = f"{min(seconds[name]) * 1e3:.1f}-{max(seconds[name]) * 1e3:.1f}"
         rivals = [rival for rival in CONTENDERS[name].rivals if rival in medians]
         ratios = ", ".join(f"{rival} {median / medians[rival]:.3f}" for rival in rivals)
         share = "" if CONTENDERS[name].job else f"{medians[PEAK] / median:.0%}"
-        lines.append(f"{name:20} {median * 1e3:9.1f} {spread:>14} {share:>8}  {ratios}")
+        memory = peaks[name] / 1e9
+        lines.append(
+            f"{name:20} {median * 1e3:9.1f} {spread:>16} {share:>8} {memory:6.2f}  {ratios}"
+        )
     peak = job.flops(rows) / medians[PEAK]
     lines.append(f"Peak: {peak / 1e9:,.0f} GFLOP/s on all processes together.")
     return "\n".join(line.rstrip() for line in lines)

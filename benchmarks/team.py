@@ -19,7 +19,7 @@ class Team:
 
     def __init__(self, name, machine, settings):
         self.name = name
-        self.losses = []
+        self.losses, self.peak_bytes, self._asked = [], 0, 0
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._folder = tempfile.TemporaryDirectory()
         arguments = (name, json.dumps(dataclasses.asdict(machine)), json.dumps(settings))
@@ -38,11 +38,23 @@ class Team:
 
     def step(self):
         """Take one step, and return the seconds that the slower process took."""
+        self.ask(1)
+        return self._reply()
+
+    def ask(self, steps):
+        """Start steps, without waiting for them."""
+        self._asked += steps
         try:
             for process in self._processes:
-                process.stdin.write(b"\n")
+                process.stdin.write(b"\n" * steps)
         except BrokenPipeError:
             self._fail("ended")
+
+    def wait(self):
+        while len(self.losses) < self._asked:
+            self._reply()
+
+    def _reply(self):
         waiting, replies = [process.stdout for process in self._processes], []
         while waiting:
             ready, _, _ = select.select(waiting, [], [], _TIMEOUT_SECONDS)
@@ -50,7 +62,8 @@ class Team:
                 self._fail(f"took more than {_TIMEOUT_SECONDS} s for a step")
             waiting.remove(ready[0])
             replies.append(json.loads(ready[0].readline() or self._fail("ended")))
-        seconds, losses = zip(*replies, strict=True)
+        seconds, losses, peaks = zip(*replies, strict=True)
+        self.peak_bytes = max(peaks)
         self.losses.append(losses[0])
         return max(seconds)
 

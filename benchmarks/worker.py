@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import resource
 import sys
 import time
 
@@ -26,7 +27,17 @@ def main(name, machine, settings):
         batch = job.batch(number, machine.rows)
         start = time.perf_counter()
         loss = step(batch)
-        print(json.dumps([time.perf_counter() - start, loss]), file=replies, flush=True)
+        reply = [time.perf_counter() - start, loss, peak_bytes(machine.gpu)]
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+def peak_bytes(gpu):
+    """The most that the process has held, or on a GPU that its libraries have there."""
+    if not gpu:
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return sys.modules["jax"].local_devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
 if __name__ == "__main__":

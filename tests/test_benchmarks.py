@@ -9,8 +9,8 @@ from benchmarks.machine import Machine
 
 def test_ratios_are_of_medians():
     seconds = {"matmul": [0.5], "meshwright-dp": [1, 1, 9], "jax-dp": [2, 2, 1]}
-    line = report.table(seconds, 16).splitlines()[2]
-    assert line.split() == ["meshwright-dp", "1000.0", "1000.0-9000.0", "50%", "jax-dp", "0.500"]
+    line = report.table(seconds, dict.fromkeys(seconds, 2e9), 16).splitlines()[2]
+    assert " ".join(line.split()) == "meshwright-dp 1000.0 1000.0-9000.0 50% 2.00 jax-dp 0.500"
 
 
 def test_a_wrong_or_missing_loss_shows():

@@ -39,14 +39,14 @@ PLANS = {
 
 
 @functools.cache
-def task_with(attention="xla", layers=LAYERS):
+def task_with(layers=LAYERS):
     def init():
         return [{name: jnp.zeros(shape) for name, shape in SHAPES.items()} for _ in range(layers)]
 
     def loss(model, x):
         for w in model:
             heads = ((x @ w[name]).reshape(len(x), LENGTH, HEADS, -1) for name in "qkv")
-            mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation=attention)
+            mixed = jax.nn.dot_product_attention(*heads, is_causal=True)
             x = x + mixed.reshape(x.shape) @ w["o"]
             x = x + jax.nn.relu(x @ w["up"]) @ w["down"]
         return jnp.square(x.astype("float32")).mean()
@@ -65,7 +65,7 @@ def planned(task, device="h100", data=1, tensor=1, stages=1, **pins):
 @functools.cache
 def checked(name):
     """One of `PLANS` compiled for H100s, with cuDNN's attention."""
-    return mw.check(*planned(task_with("cudnn"), **PLANS[name]))
+    return mw.check(*planned(task_with(), **PLANS[name]))
 
 
 def moved(check, **wanted):

@@ -31,7 +31,7 @@ def python(*arguments):
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if PRESETS[name].platform == "gpu"])
 def test_every_nvidia_preset_compiles(name):
-    check = mw.check(*planned(task_with("cudnn", layers=1), name, data=2))
+    check = mw.check(*planned(task_with(layers=1), name, data=2))
     assert (check.platform, check.fits) == ("cuda", True)
     assert name.upper() in check.device
     assert check.kernels["cuDNN attention"] == 1

@@ -1,4 +1,4 @@
-"""What one GPU can run, against the plain loop in full float32, which has no fused attention."""
+"""What one GPU can run, against the plain loop in full float32."""
 
 import dataclasses
 import functools

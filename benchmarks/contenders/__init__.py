@@ -19,7 +19,7 @@ class Contender:
 
     @property
     def job(self):
-        """The name of its job in `other_jobs`, or `None` for the reference job."""
+        """The name of its job, or `None` for the reference job."""
         return self.settings.get("job")
 
 
@@ -50,3 +50,14 @@ def _pair(job, name, rival):
 
 CONTENDERS |= _pair("llama", "llama", "jax") | _pair("resnet", "resnet", "jax")
 CONTENDERS |= _pair("keras_mlp", "mlp", "keras")
+
+# These run only when they are named, and each in one process.
+LONG = {
+    f"{runner}-long": Contender("long", {"job": "long", "runner": runner}, rivals)
+    for runner, rivals in {
+        "meshwright": ("transformers-long", "jax-long"),
+        "transformers": (),
+        "jax": (),
+    }.items()
+}
+CONTENDERS |= LONG

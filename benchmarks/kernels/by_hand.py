@@ -1,8 +1,9 @@
 """The same Llama in JAX, tuned by hand: FSDP under `shard_map`, with the backward pass written out.
 
 Attention is cuDNN's, with grouped keys. The loss and both its gradients come from one pass over
-tiles of tokens. Weights are gathered in 16 bits, a layer ahead of their use. Their gradients leave
-the matmuls in float32, and are reduce-scattered while the next layer computes. The state is donated.
+tiles of tokens. Weights are gathered in 16 bits, a layer ahead of their use. Their gradients
+are reduce-scattered in float32 beside the next layer. The state is donated. Matmuls give 16 bits,
+as XLA's cost model prices one that gives float32 at sixty times as much.
 """
 
 import functools
@@ -22,20 +23,6 @@ from meshwright.hardware.compiler_options import compiler_options
 AXIS, TILE = "data", 2048
 
 
-@jax.custom_vjp
-def _matmul(x, weight):
-    return x @ weight.astype(x.dtype)
-
-
-def _matmul_backward(residuals, cotangent):
-    x, weight = residuals
-    gradient = jnp.einsum("bsi,bso->io", x, cotangent, preferred_element_type=jnp.float32)
-    return cotangent @ weight.astype(x.dtype).T, gradient
-
-
-_matmul.defvjp(lambda x, weight: (_matmul(x, weight), (x, weight)), _matmul_backward)
-
-
 def _cross_entropy(x, head, targets, scale):
     """The scaled sum over the tokens, and its gradients by `x` and by `head`."""
     size = math.gcd(targets.size, TILE)
@@ -47,19 +34,19 @@ def _cross_entropy(x, head, targets, scale):
         picked = jnp.take_along_axis(logits, targets[:, None], 1, mode="promise_in_bounds")
         hot = jnp.arange(len(head)) == targets[:, None]
         by_logits = ((jnp.exp(logits - normalizer) - hot) * scale).astype(x.dtype)
-        by_head += jnp.einsum("tv,td->vd", by_logits, x, preferred_element_type=jnp.float32)
+        by_head += by_logits.T @ x
         return (total + (normalizer - picked).sum() * scale, by_head), by_logits @ head
 
     tiles = x.reshape(-1, size, x.shape[-1]), targets.reshape(-1, size)
-    zeros = jnp.zeros((), jnp.float32), jnp.zeros(head.shape, jnp.float32)
+    zeros = jnp.zeros((), jnp.float32), jnp.zeros_like(head)
     (total, by_head), by_x = lax.scan(tile, zeros, tiles)
-    return total, by_x.reshape(x.shape), by_head
+    return total, by_x.reshape(x.shape), by_head.astype(jnp.float32)
 
 
 def _loss_and_gradients(job, kernel, shards, inputs, targets):
-    """On one device, for its rows and its shards. Barriers say when a collective starts and ends."""
+    """On one device, for its rows and shards. Barriers say when a collective starts and ends."""
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=kernel)
-    layer = functools.partial(plain.layer, job, attend=attend, matmul=_matmul)
+    layer = functools.partial(plain.layer, job, attend=attend)
     alone = lax.axis_size(AXIS) == 1
 
     def gather(tree):
@@ -69,7 +56,7 @@ def _loss_and_gradients(job, kernel, shards, inputs, targets):
     def scatter(tree):
         return tree if alone else lax.psum_scatter(tree, AXIS, tiled=True)
 
-    def widened(tree):  # For a gradient in float32. XLA cancels this against the cast back.
+    def widened(tree):
         return jax.tree.map(lambda x: x.astype(jnp.float32), tree)
 
     layers, head = shards["layers"], "table" if job.tied_head else "head"
@@ -91,7 +78,8 @@ def _loss_and_gradients(job, kernel, shards, inputs, targets):
         tied = lax.optimization_barrier((saved.pop(), by_x, whole, following, pending, done.pop()))
         x, by_x, whole, following, pending, last = tied
         done += [last, scatter(pending)]
-        pending, by_x = jax.vjp(layer, widened(whole), x)[1](by_x)
+        pending, by_x = jax.vjp(layer, whole, x)[1](by_x)
+        pending = widened(pending)
         whole = gather(following)
     _, (by_scale, by_head), *by_layers = *done, scatter(pending)
 
@@ -138,19 +126,3 @@ def compiled(job, devices):
         compiler_options=compiler_options(devices[0].platform) or None,
     )
     return jax.jit(init, out_shardings=state), jitted.lower(*shapes).compile()
-
-
-class Contender:
-    def __init__(self, job, gpu):
-        init, self._step = compiled(job, jax.devices()[:1])
-        self._init, self._batch, self.facts = init.lower().compile(), job.batch(), {}
-
-    def start(self):
-        self._state = self._init()
-
-    def step(self):
-        self._state, loss = jax.block_until_ready(self._step(self._state, self._batch))
-        return float(loss)
-
-    def device_peak(self):
-        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -1,4 +1,4 @@
-"""A Llama's sizes, starting weights and batches, which all contenders share. It needs only NumPy."""
+"""A Llama's sizes, starting weights and batches, which all contenders share, in NumPy."""
 
 import dataclasses
 
@@ -64,7 +64,7 @@ LLAMA_3_8B = Job(
     tied_head=False,
     tokens=8192,
 )
-LLAMA_1B = dataclasses.replace(LLAMA_3_8B, width=2048, mlp_width=8192, layers=16, tied_head=True)
+LLAMA_750M = dataclasses.replace(LLAMA_3_8B, width=2048, mlp_width=8192, layers=8, tied_head=True)
 LONG = Job(
     vocabulary=32768,
     width=576,

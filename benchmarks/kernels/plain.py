@@ -1,11 +1,13 @@
 """The Llama as a researcher writes it: two einsums and a softmax, and a loss of the full logits."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import optax
 
+import meshwright as mw
 from benchmarks.kernels.job import DRAWS, LEARNING_RATE, NORM_EPSILON, ROTARY_BASE, WEIGHT_DECAY
 
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -43,15 +45,14 @@ def attention(query, key, value):
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value)
 
 
-def layer(job, w, x, attend=attention, matmul=jnp.matmul):
+def layer(job, w, x, attend=attention):
     h = norm(x, w["attention_norm"])
     query, key, value = (
-        matmul(h, w[name]).reshape(*x.shape[:2], -1, job.head_size)
-        for name in ("query", "key", "value")
+        (h @ w[name]).reshape(*x.shape[:2], -1, job.head_size) for name in ("query", "key", "value")
     )
-    x += matmul(attend(rotate(query), rotate(key), value).reshape(x.shape), w["out"])
+    x += attend(rotate(query), rotate(key), value).reshape(x.shape) @ w["out"]
     h = norm(x, w["mlp_norm"])
-    return x + matmul(jax.nn.silu(matmul(h, w["gate"])) * matmul(h, w["up"]), w["down"])
+    return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
 
 
 def loss(job, model, batch):
@@ -62,3 +63,8 @@ def loss(job, model, batch):
     logits = norm(x, model["norm"]) @ model["table" if job.tied_head else "head"].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
     return losses.mean()
+
+
+def task(job):
+    own, dtype = functools.partial(loss, job), None if job.dtype == "float32" else job.dtype
+    return mw.Task(lambda: init(job), own, OPTIMIZER, job.batch(), compute_dtype=dtype)

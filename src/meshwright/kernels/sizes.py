@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshwright.kernels.arrays import Sizes
-from meshwright.patterns.factors import Factor
+from meshwright.patterns.factors import Factor, Factors
 from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY, Formula
 from meshwright.patterns.masks import Sight
 
@@ -27,6 +27,8 @@ QUERIES = {"cpu": 256, "gpu": 512, "tpu": 512}
 _SPARE = 8
 # Each width of keys compiles to a loop of its own.
 _WIDTHS = 8
+# A sum of this many terms in 16 bits is off by about three roundings, and takes half the memory.
+_NARROW_SUMS = 16
 
 
 class Band(NamedTuple):
@@ -48,6 +50,11 @@ class Tiling:
         """The part of the scores that is computed."""
         blocks = sum(len(band.queries) for band in self.bands)
         return sum(b.keys * len(b.queries) for b in self.bands) / (blocks * self.sizes[inner])
+
+    def adds_often(self, formula: Formula, sizes: Sizes, dims: Factors) -> bool:
+        """Whether so many tiles add to a gradient with these dims that 16 bits would not do."""
+        summed = (factor for factor in formula.outer if factor not in dims)
+        return math.prod(math.ceil(sizes[x] / self.sizes[x]) for x in summed) > _NARROW_SUMS
 
 
 def tile_sizes(formula: Formula, sizes: Sizes, platform: str) -> dict[Factor, int]:

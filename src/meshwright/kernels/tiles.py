@@ -76,10 +76,8 @@ class Sweep:
         return roots(self.share.formula.operands[operand].layout)
 
     def _zeros(self, operand: int, like: jax.Array) -> jax.Array:
-        """A gradient that several tiles add to is kept in float32."""
-        cut = {x for x in self.share.formula.outer if self.tiling.sizes[x] < self.share.sizes[x]}
-        alone = cut.issubset(self._dims(operand))
-        return jnp.zeros_like(like, None if alone else jnp.promote_types(like.dtype, np.float32))
+        wide = self.tiling.adds_often(self.share.formula, self.share.sizes, self._dims(operand))
+        return jnp.zeros_like(like, jnp.promote_types(like.dtype, np.float32) if wide else None)
 
     def _place(self, band: Band, number: jax.Array) -> "_Place":
         formula, sizes = self.share.formula, {**self.tiling.sizes}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshwright.lowering.step import Step
+from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY
 from meshwright.planner.estimate.pacing import Pipeline, by_stage
 from meshwright.planner.estimate.state import StateBytes
 from meshwright.planner.estimate.workload import Array, Share, Workload
@@ -36,12 +37,17 @@ class Footprint:
     def activations(self, step: Step) -> Activations:
         share, starts = self.load.share(step.tensor), self.state.held(step).starts
         amounts = self._amounts(share, step.plan.remat, starts, step.staging.placement)
-        rows, (limit, *tiles) = row_share(step), self._tiles(share, starts, step.staging.placement)
+        rows, where = row_share(step), (share, starts, step.staging.placement)
         residuals, working, handed = (fixed + rows * scaled for fixed, scaled in amounts)
-        scores, sums = tiles[0] + rows * tiles[1], tiles[2] + rows * tiles[3]
-        return Activations(
-            residuals, working + _LIVE_TILES * np.minimum(limit, scores) + sums, handed
-        )
+
+        def tiles(kind: str) -> Array:
+            limit, *own = self._tiles(kind, *where)
+            scores, gradients = own[0] + rows * own[1], own[2] + rows * own[3]
+            return np.asarray(_LIVE_TILES * np.minimum(limit, scores) + gradients)
+
+        # No layer runs beside the loss.
+        working = np.maximum(working + tiles(ATTENTION), tiles(CROSS_ENTROPY))
+        return Activations(residuals, working, handed)
 
     def rough_peak(self, step: Step) -> float:
         """The bytes on the fullest stage, with a formula for the micro-batches in flight."""
@@ -80,8 +86,8 @@ class Footprint:
         )
 
 
-def _tiles_of(share: Share, starts: Sequence[int], placement: Sequence[int]) -> Array:
-    return by_stage(np.maximum.reduceat(share.tiles, starts, -1), placement, np.maximum)
+def _tiles_of(kind: str, share: Share, starts: Sequence[int], placement: Sequence[int]) -> Array:
+    return by_stage(np.maximum.reduceat(share.tiles(kind), starts, -1), placement, np.maximum)
 
 
 def row_share(step: Step) -> float:

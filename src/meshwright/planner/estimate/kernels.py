@@ -135,7 +135,7 @@ class _Fusion:
         return _Fusion(inner, data, {}, span, times * steps).works()
 
     def _kernel(self, op: Op, span: range, times: float) -> Iterator[Work]:
-        """Tiles do the work of the user's own operations. A library keeps the scores on the chip."""
+        """Tiles do the work of the user's own operations. A library stores no scores."""
         kernel, reference = op.params["kernel"], op.params["reference"]
         formula, reached = kernel.formula, self._reached(op)
         data = [value for value in reference.inputs if value in self._active]

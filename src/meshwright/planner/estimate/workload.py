@@ -19,6 +19,7 @@ from meshwright.lowering.fusion import fused_loss
 from meshwright.parallel.tensor.layouts import TensorSplit
 from meshwright.parallel.tensor.propagation import Collective
 from meshwright.patterns.formula import CROSS_ENTROPY
+from meshwright.patterns.fusing import Recognised
 from meshwright.planner.cuts import chain_of
 from meshwright.planner.estimate.kernels import SIDES, Work, works
 from meshwright.planner.review import example_analysis
@@ -67,7 +68,8 @@ class Workload:
     def __init__(self, task: TracedTask, target: Target, fuse: bool) -> None:
         self.task = task
         self.loss = task.loss_graph(task.example, True)
-        self.graph, self.findings = fused_loss(self.loss, target) if fuse else (self.loss.graph, ())
+        found = fused_loss(self.loss, target) if fuse else Recognised(self.loss.graph, ())
+        self.graph, self.findings = found.graph, found.findings
         self.chain = chain_of(self.loss)
         self.backward = functools.cache(self._backward)
         self.residuals = functools.cache(self._residuals)
@@ -157,6 +159,7 @@ class Share:
         self.kernels = functools.cache(self._kernels)
         self.collectives = functools.cache(self._collectives)
         self.activations = functools.cache(self._activations)
+        self.tiles = functools.cache(self._tiles)
 
     def nbytes(self, values: Iterable[Value]) -> Amount:
         """The bytes of these values on a device."""
@@ -176,17 +179,14 @@ class Share:
                 found[work.span.start : work.span.stop] = size
         return found.T
 
-    @functools.cached_property
-    def tiles(self) -> Array:
-        """For each segment: the bytes of a tile, the `Amount` of all the tiles, and of the sums."""
+    def _tiles(self, kind: str) -> Array:
+        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients."""
         found = np.zeros((self._segments, 5))
         for op, span in self._load.spans.items():
-            if not (kernel := op.params["kernel"]).library:
+            if op.name == kind and not (kernel := op.params["kernel"]).library:
                 scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
-                widened = [
-                    np.multiply(self.nbytes([v]), 4 / v.dtype.itemsize) for v in (scores, *inputs)
-                ]
-                own = [kernel.tile_bytes, *widened[0], *sum(widened[1:], np.zeros(2))]
+                tile = kernel.tile_bytes * scores.dtype.itemsize / 4
+                own = [tile, *self.nbytes([scores]), *self.nbytes(inputs)]
                 found[span.start : span.stop] = np.maximum(found[span.start], own)
         return found.T
 
