@@ -162,7 +162,11 @@ class Backbone:
         first = index
         while first > 1 and self._weights.isdisjoint(self.ops[first - 1].inputs):
             first -= 1
-        return min(range(index, first - 1, -1), key=self.live.__getitem__)
+        # The end of the first such stretch, so that a norm stays whole with its scale.
+        at = min(range(first, index + 1), key=self.live.__getitem__)
+        while at < index and self.live[at + 1] == self.live[at]:
+            at += 1
+        return at
 
     @functools.cached_property
     def _weights(self) -> set[Value]:

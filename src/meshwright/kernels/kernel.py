@@ -64,7 +64,7 @@ class Kernel:
         """The formula's results. All arrays have the factors of their layouts as dims."""
         formula, given = self.formula, Given(list(operands), origin)
         results = list(zip(formula.results, map(roots, formula.layouts), strict=True))
-        sweep = Sweep(share, self.tiling(share.sizes), results, self.wrt)
+        sweep = Sweep(share, self.tiling(share.sizes), results, self.wrt, self.platform == "cpu")
         if self.sight is None:
             return sweep(given, expected)
         if self.library is not None:

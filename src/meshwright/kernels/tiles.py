@@ -42,9 +42,15 @@ class Sweep:
     results: Sequence[tuple[Node, Factors]]
     wrt: Sequence[int]
     """The operands that get a gradient."""
+    inner_last: bool
+    """Whether the operands are first transposed to that order. On a CPU, the matmuls for their
+    gradients otherwise read the scores by columns, which can take 25 times as long."""
 
     def __call__(self, given: Given, expected: ByIndex | None = None) -> list[jax.Array]:
         """The results. `expected` has their cotangents, up to one factor for them all."""
+        pairs = enumerate(zip(given.operands, self.share.formula.operands, strict=True))
+        operands = [Named(x, roots(node.layout)).aligned(self._dims(i)) for i, (x, node) in pairs]
+        given = given._replace(operands=operands)
         if not self.wrt:
             return self.run(lax.stop_gradient(given), {})[0]
         return list(_differentiable(self, given, expected or {}))
@@ -73,7 +79,11 @@ class Sweep:
         return {x: math.ceil(self.share.sizes[x] / self.tiling.sizes[x]) for x in others}
 
     def _dims(self, operand: int) -> Factors:
-        return roots(self.share.formula.operands[operand].layout)
+        formula = self.share.formula
+        dims = roots(formula.operands[operand].layout)
+        if not self.inner_last or formula.inner not in dims:
+            return dims
+        return (*(x for x in self.share.ordered(dims) if x is not formula.inner), formula.inner)
 
     def _zeros(self, operand: int, like: jax.Array) -> jax.Array:
         wide = self.tiling.adds_often(self.share.formula, self.share.sizes, self._dims(operand))
