@@ -31,7 +31,7 @@ class Step(Decisions):
         """For each size of micro-batch, the graphs that the stages run."""
         return {group: lower_body(self, group) for group in self.microbatches.groups}
 
-    @property
+    @functools.cached_property
     def tensor(self) -> TensorSplit:
         """What the tensor axis splits and sends, at the size of the example batch."""
         dims, plan = self.sharding.kinds.tensor_dims, self.plan

@@ -65,6 +65,7 @@ class Space:
     """The most pieces."""
     whole_batch: bool
     """Whether the batch stays one micro-batch."""
+    fuse: bool
     frugal: bool = False
     """Whether to offer only the settings that need the least memory."""
 
@@ -81,15 +82,13 @@ class Space:
         return found
 
     def choices(self) -> Iterator[Choice]:
-        # What a kernel does not suit runs as written anyway, so there is no need to try both.
-        fuse = self._either("fuse", [True])
         for data, tensor, stages in self.degrees():
             sequence = self._either("sequence_parallel", [False, True][: 1 + (tensor > 1)])
             remats = self._either("remat", CHOICES["remat"])
             shards = self._shards(data)
             for count in self._either("microbatches", self._counts(data)):
                 orders = self._schedules(stages, count)[: 1 if self.frugal else None]
-                options = (orders, shards, remats, sequence, fuse)
+                options = (orders, shards, remats, sequence, [self.fuse])
                 for order, shard, *rest in itertools.product(*options):
                     yield Choice(data, tensor, stages, count, *order, *shard, *rest)
 
@@ -149,6 +148,7 @@ def spaces(
             rows=task.example.rows,
             tensors=tensors,
             pieces=pieces,
+            fuse=load.fuse,
             whole_batch=bool(analysis.reason or analysis.feedback),
         )
         if free and analysis.reason is None and analysis.whole.ordered:

@@ -1,5 +1,6 @@
 """`mw.plan`: the search over the settings that the user has not pinned."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,6 +34,8 @@ _TINY = 2e8
 _MARGIN, _MEASURED_MARGIN = 0.01, 0.03
 # Keeping the whole batch gets a word about speed if it costs more than this factor.
 _WORTH_A_WORD = 1.05
+# Tiles that compute no more than this share of the scores are the faster, even computed twice.
+_MAKES_UP = 0.7
 
 
 def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
@@ -47,14 +50,20 @@ def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
     cluster = cluster or Cluster.local()
     settings = read_pins(pins, cluster.devices, found.example.rows)
     with collector_paused():
-        return _Search(found, cluster, settings).plan()
+        search = _Search(found, cluster, settings, settings.get("fuse", True))
+        if "fuse" not in settings and search.tiles_add_work:
+            as_written = _Search(found, cluster, settings, fuse=False)
+            search = as_written if as_written.beats(search) else search
+        return search.plan()
 
 
 class _Search:
-    def __init__(self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any]) -> None:
+    def __init__(
+        self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any], fuse: bool
+    ) -> None:
         self._task, self._cluster, self._pins = task, cluster, pins
         target, layouts = Target.of_cluster(cluster), pins.get("layouts", {})
-        self._load = load = Workload(task, target, pins.get("fuse", True))
+        self._load = load = Workload(task, target, fuse)
         self._candidates = Candidates(load, target, LayoutMap.of(layouts), pins.get("cuts", ()))
         if pins.get("cuts"):  # Cuts that do not work are the user's error, on any cluster.
             staging(task, Plan(**{k: v for k, v in pins.items() if k not in ("data", "tensor")}))
@@ -63,23 +72,44 @@ class _Search:
         speeds = presets.UNTIMED[cluster.platform] if untimed else cluster.speeds
         rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds)
         self._estimator = Estimator(Footprint(load), rates)
-        ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
+        self._ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
         self._ranking = Ranking(
-            self._candidates, self._estimator, cluster.memory, None if self._tiny else ties
+            self._candidates, self._estimator, cluster.memory, None if self._tiny else self._ties
         )
 
+    @functools.cached_property
+    def _ranked(self) -> list[Ranked]:
+        each = spaces(self._load, self._pins, self._cluster.devices, self._widest)
+        return next(filter(None, (self._ranking.best(space.choices()) for space in each)), [])
+
+    @property
+    def tiles_add_work(self) -> bool:
+        """Whether some kernel computes its tiles again, and skips too few to make up for that."""
+        redone = (work for work in self._load.works if work.redone)
+        tiled = (x for x in redone if x.within and not x.within.params["kernel"].library)
+        return not self._tiny and any(work.computed > _MAKES_UP for work in tiled)
+
+    def beats(self, other: "_Search") -> bool:
+        """Whether its plan is clearly the faster, with the same numbers."""
+        if not (self._ranked and other._ranked):
+            return bool(self._ranked)
+        own, theirs = self._ranked[0], other._ranked[0]
+        ordered = example_analysis(self._task).whole.ordered
+        if ordered and own.choice.microbatches > theirs.choice.microbatches:
+            return False
+        return self._ties.limit(own.estimate.step_seconds) < theirs.estimate.step_seconds
+
     def plan(self) -> Plan:
-        for space in spaces(self._load, self._pins, self._cluster.devices, self._widest):
-            if ranked := self._ranking.best(space.choices()):
-                break
-        else:
+        if not self._ranked:
             raise self._failure()
-        winner, *others = ranked
+        winner, *others = self._ranked
         notes = [
             *self._order_notes(winner),
             *self._cautions(winner),
             *kernel_notes(self._load.findings),
         ]
+        if not (self._load.fuse or "fuse" in self._pins):
+            notes.append("Not fused: tiles would be computed twice, and the whole arrays fit.")
         reports = tuple(
             self._plan(other, why_it_lost(other.estimate, winner.estimate)).report
             for other in others

@@ -33,15 +33,21 @@ class Footprint:
     def __init__(self, load: Workload) -> None:
         self.load, self.state = load, StateBytes(load)
         self._amounts, self._tiles = functools.cache(self._amounts_of), functools.cache(_tiles_of)
+        self._activations = functools.cache(self._activations_of)
 
     def activations(self, step: Step) -> Activations:
         share, starts = self.load.share(step.tensor), self.state.held(step).starts
-        amounts = self._amounts(share, step.plan.remat, starts, step.staging.placement)
-        rows, where = row_share(step), (share, starts, step.staging.placement)
+        placement = step.staging.placement
+        return self._activations(share, step.plan.remat, starts, placement, row_share(step))
+
+    def _activations_of(
+        self, share: Share, remat: str, starts: Sequence[int], placement: Sequence[int], rows: float
+    ) -> Activations:
+        amounts = self._amounts(share, remat, starts, placement)
         residuals, working, handed = (fixed + rows * scaled for fixed, scaled in amounts)
 
         def tiles(kind: str) -> Array:
-            limit, *own = self._tiles(kind, *where)
+            limit, *own = self._tiles(kind, share, starts, placement)
             scores, gradients = own[0] + rows * own[1], own[2] + rows * own[3]
             return np.asarray(_LIVE_TILES * np.minimum(limit, scores) + gradients)
 

@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from meshwright.cost.activations import Residual, residuals_of
 from meshwright.cost.backward import Backward, reverse
@@ -62,11 +63,20 @@ class Table:
         return sums.astype(float).reshape(len(PHASES), -1)
 
 
+class _Runs(NamedTuple):
+    """The kernels of a step, as the rows of a `Table`. They are alike for any tensor degree."""
+
+    bins: Array
+    times: Array
+    terms: Any
+    """A sparse matrix that adds up the works of each."""
+
+
 class Workload:
     """A task's loss, read once for all the plans that are tried."""
 
     def __init__(self, task: TracedTask, target: Target, fuse: bool) -> None:
-        self.task = task
+        self.task, self.fuse = task, fuse
         self.loss = task.loss_graph(task.example, True)
         found = fused_loss(self.loss, target) if fuse else Recognised(self.loss.graph, ())
         self.graph, self.findings = found.graph, found.findings
@@ -74,6 +84,7 @@ class Workload:
         self.backward = functools.cache(self._backward)
         self.residuals = functools.cache(self._residuals)
         self.recomputed = functools.cache(self._recomputed)
+        self.runs = functools.cache(self._runs)
         self.share = functools.cache(functools.partial(Share, self))
         self.row_dim = functools.cache(self._row_dim)
         self.works = works(self.backward("none"), self.loss.leaves, self.chain.made)
@@ -115,6 +126,29 @@ class Workload:
                     found.update(inner.outputs)
             pending += [body for step in backward.steps.values() for body in step.bodies]
         return found
+
+    def _runs(self, remat: str) -> "_Runs":
+        again, rows = self.recomputed(remat), list[tuple[int, range, float, list[int]]]()
+        fused: dict[Any, list[int]] = collections.defaultdict(list)
+        for at, work in enumerate(self.works):
+            op = work.within or work.op
+            recomputed = op.name != CROSS_ENTROPY if again is None else op.outputs[0] in again
+            repeated = work.redone + recomputed
+            if work.matmuls:
+                counts = (1, *work.backward_matmuls, repeated)
+                rows += [(i, work.span, work.times * n, [at]) for i, n in enumerate(counts) if n]
+                continue
+            for phase in (FORWARD, *[AGAIN] * repeated):
+                fused[phase, work.span, work.times, work.kernel].append(at)
+            if work.gradients or work.weights:
+                fused[BACKWARD, work.span, work.times, work.kernel] += [at, at + len(self.works)]
+        rows += [(phase, span, times, own) for (phase, span, times, _), own in fused.items()]
+        numbered = ((*row[:3], [i]) for i, row in enumerate(rows))
+        table = Table.of(numbered, 1, len(self.chain.segments))
+        places = np.reshape([(i, at) for i, row in enumerate(rows) for at in row[3]], (-1, 2))
+        shape = len(rows), 2 * len(self.works)
+        terms = sparse.csr_array((np.ones(len(places)), tuple(places.astype(int).T)), shape)
+        return _Runs(table.bins, table.times, terms[table.columns[0].astype(int)])
 
     def _backward(self, remat: str) -> Backward:
         loss = self.loss
@@ -236,27 +270,18 @@ class Share:
 
     def _kernels(self, remat: str) -> Table:
         """Columns: 16 bits or not; the sum of 1/side; FLOPs, elements, draws and bytes."""
-        again = self._load.recomputed(remat)
-        fused: dict[Any, list[Sequence[float]]] = collections.defaultdict(list)
-        rows = []
-        for work, amounts in zip(self._load.works, self._amounts, strict=True):
-            op = work.within or work.op
-            repeated = work.redone + (
-                op.name != CROSS_ENTROPY if again is None else op.outputs[0] in again
-            )
-            if work.matmuls:
-                counts = (1, *work.backward_matmuls, repeated)
-                rows += [(i, work.span, work.times * n, amounts) for i, n in enumerate(counts) if n]
-                continue
-            for phase in (FORWARD, *[AGAIN] * repeated):
-                fused[phase, work.span, work.times, work.kernel].append(amounts)
-            if work.gradients or work.weights:
-                # A derivative reads what the forward pass did, and also writes its gradients.
-                more = (0,) * 5 + amounts[5:7] + (0, 0) + self.nbytes(work.gradients)
-                fused[BACKWARD, work.span, work.times, work.kernel] += [amounts, more]
-        for (phase, span, times, _), parts in fused.items():
-            rows.append((phase, span, times, tuple(map(sum, zip(*parts, strict=True)))))
-        return Table.of(rows, 11, self._segments)
+        runs = self._load.runs(remat)
+        return Table(runs.bins, runs.times, (runs.terms @ self._terms).T, self._segments)
+
+    @functools.cached_property
+    def _terms(self) -> Array:
+        """The columns of `kernels` for each work, and then what its derivative adds to those."""
+        own = np.array(self._amounts, float).reshape(-1, 11)
+        # A derivative reads what the forward pass did, and also writes its gradients.
+        more = np.zeros_like(own)
+        more[:, 5:7] = own[:, 5:7]
+        more[:, 9:] = np.reshape([self.nbytes(x.gradients) for x in self._load.works], (-1, 2))
+        return np.vstack([own, more])
 
     def _collectives(self, remat: str) -> Table:
         """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
