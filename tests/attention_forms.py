@@ -17,6 +17,7 @@ FORMS = {}
 #: Why cuDNN does not take a form.
 UNUSUAL = dict.fromkeys(["alibi", "learned_bias", "learned_scale"], "it has a bias, or does more")
 UNUSUAL |= dict.fromkeys(["dropout", "by_linen_with_dropout"], "it has dropout")
+UNUSUAL |= dict.fromkeys(["bias_by_matmul", "two_terms"], "it has a bias")
 UNUSUAL |= {"soft_cap": "it has no soft cap"}
 
 
@@ -158,6 +159,20 @@ def alibi(q, k, v):
 def learned_bias(q, k, v, table):
     bias = table[jnp.clip(behind(q), -4, 4) + 4].transpose(2, 0, 1)
     return mixed(jax.nn.softmax(scores_of(q, k) + bias), v)
+
+
+@form
+def bias_by_matmul(q, k, v, table):
+    """As T5X has it."""
+    buckets = jax.nn.one_hot(jnp.clip(behind(q), 0, 8), 9, dtype=table.dtype)
+    return mixed(jax.nn.softmax(scores_of(q, k) + jnp.einsum("qkb,bh->hqk", buckets, table)), v)
+
+
+@form
+def two_terms(q, k, v):
+    """As latent attention has a rotary term, whose keys all the heads share."""
+    rotary = jnp.einsum("bqhd,bkd->bhqk", q[..., :4], k[:, :, 0, 4:])
+    return mixed(jax.nn.softmax(jnp.where(behind(q) >= 0, scores_of(q, k) + rotary, -1e9)), v)
 
 
 @form

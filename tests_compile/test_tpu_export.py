@@ -44,3 +44,5 @@ def test_every_program_of_a_step_is_exported(name, exported):
     assert {each.platforms for each in exported} == {("tpu",)}
     assert max(each.nr_devices for each in exported) == plan.data * plan.tensor
     assert sum(each.mlir_module().count("dot_general") for each in exported) >= 9 * plan.stages
+    kernels = sum(each.mlir_module().count("@tpu_custom_call") for each in exported)
+    assert kernels >= 3  # Splash's forward pass, and its two backward ones.

@@ -17,7 +17,7 @@ os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_collect_
 
 import meshwright as mw
 from benchmarks.kernels import by_hand, plain
-from benchmarks.kernels.job import LLAMA_3_8B
+from benchmarks.kernels.job import LLAMA_3_8B, LONG
 from meshwright.hardware.compile_targets import compile_devices, deviceless
 from meshwright.runtime.check import hlo
 from meshwright.runtime.check.collectives import collectives
@@ -49,6 +49,7 @@ def figures(program):
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return {
         "memory, GB": (held + memory.temp_size_in_bytes) / 1e9,
+        "temporaries, GB": memory.temp_size_in_bytes / 1e9,
         "matmuls, ms": seconds["__cublas"] * 1e3,
         "other kernels, ms": (seconds[""] + seconds["__triton"]) * 1e3,
         # The model takes a norm in Triton for a thousand times its bytes' worth.
@@ -72,18 +73,26 @@ def against_the_peer(job):
     print(f"  {'estimated memory, GB':24}{plan.estimate.peak_bytes / 1e9:8.2f}", flush=True)
 
 
+def growth():
+    """The temporaries of the long job in tiles, by the CPU's compiler, and of a longer row."""
+    jobs = (dataclasses.replace(LONG, tokens=LONG.tokens * n) for n in (1, 4))
+    checks = (mw.check(plain.task(job), mw.Plan()) for job in jobs)
+    short, long = (x.programs[0].memory_analysis().temp_size_in_bytes / 1e9 for x in checks)
+    print(f"In tiles on a CPU: {short:.2f} GB, and {long / short:.2f} times that for 4x the row")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="*", default=[8192, 32768])
     parser.add_argument("--layers", type=int, default=LLAMA_3_8B.layers)
-    parser.add_argument("--fsdp-only", action="store_true")
     arguments = parser.parse_args()
     if compile_devices(CLUSTER)[0].platform != "gpu":
         sys.exit("XLA's GPU compiler is missing. Install the cuda extra.")
+    growth()
     job = dataclasses.replace(LLAMA_3_8B, layers=arguments.layers, rows=CLUSTER.devices)
     for tokens in arguments.tokens:
         against_the_peer(dataclasses.replace(job, tokens=tokens))
-    for name, pins in () if arguments.fsdp_only else OTHER_PLANS.items():
+    for name, pins in OTHER_PLANS.items():
         check, plan = checked(job, microbatches=4, **pins)
         print(
             f"{name}: {check.peak_bytes / 1e9:.1f} GB, "

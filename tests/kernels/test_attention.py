@@ -97,7 +97,9 @@ def test_the_frameworks_own_layers(name):
     assert report, str(report)
 
 
-@pytest.mark.parametrize("name", ["causal", "packed", "learned_bias", "dropout", "scanned"])
+@pytest.mark.parametrize(
+    "name", ["packed", "learned_bias", "bias_by_matmul", "two_terms", "dropout", "scanned"]
+)
 def test_no_array_is_tokens_by_tokens(name):
     batch = batch_of(2, tokens := 256)
     task = task_of(FORMS[name], {"x": batch["x"], "segments": batch["segments"]})

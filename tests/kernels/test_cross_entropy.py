@@ -1,6 +1,8 @@
 """A loss in tiles trains as the plain loop does, however it is written and whatever the plan."""
 
+import jax
 import numpy as np
+import optax
 import pytest
 from kernel_plans import PLANS, equations, largest_array, notes_after_matching
 from loss_forms import FORMS, WORDS, batch_of, integer_labels, task_of
@@ -60,3 +62,24 @@ def test_a_z_loss_needs_no_second_matmul():
 def test_logits_that_are_returned_run_as_written():
     task = task_of(lambda x, batch: (integer_labels(x, batch), x), batch_of())
     assert "because the whole array is returned" in notes_after_matching(task)
+
+
+def test_a_derivative_of_its_own_is_kept():
+    def criterion(logits, batch):
+        hot = jax.nn.one_hot(batch["labels"], WORDS)
+        return optax.losses.safe_softmax_cross_entropy(logits, hot).mean()
+
+    assert "a derivative of its own" in notes_after_matching(task_of(criterion, batch_of()))
+
+
+def test_a_teachers_probabilities_are_whole():
+    def loss(w, x):
+        teacher = jax.nn.softmax(jax.lax.stop_gradient(x @ w["teacher"]))
+        return optax.softmax_cross_entropy(x @ w["student"], teacher).mean()
+
+    def init(key):
+        return dict(zip(["student", "teacher"], jax.random.normal(key, (2, 8, WORDS)), strict=True))
+
+    x = np.random.default_rng(0).standard_normal((4, 32, 8), np.float32)
+    task = mw.Task(init, loss, optax.sgd(1.0), x)
+    assert "mul reads the whole array" in notes_after_matching(task, data=2, tensor=2)

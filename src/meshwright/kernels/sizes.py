@@ -16,7 +16,7 @@ AS_WRITTEN_BYTES = 8 * 2**20
 
 TILE_BYTES = {
     ("cpu", ATTENTION): 32 * 2**20,
-    ("cpu", CROSS_ENTROPY): 32 * 2**20,
+    ("cpu", CROSS_ENTROPY): 64 * 10**6,
     **{(platform, ATTENTION): 2**31 for platform in ("gpu", "tpu")},
     **{(platform, CROSS_ENTROPY): 2**30 for platform in ("gpu", "tpu")},
 }

@@ -128,7 +128,9 @@ class Formula:
     @functools.cached_property
     def mixtures(self) -> list[Node]:
         """The matmuls of weights over the inner factor by values, which attention ends in."""
-        dots = (node for node in self.nodes if node.kind == "dot" and node is not self.scores)
+        dots = (
+            node for node in self.nodes if node.kind == "dot" and self.inner in roots(node.layout)
+        )
         return [node for node in dots if not node.varies.issubset(self.outer)]
 
     @property

@@ -55,8 +55,10 @@ def softmaxes(graph: Neighbourhood) -> dict[Op, list[Op]]:
     """Each matmul whose result is exponentiated and summed, with the operations on the way."""
     found: dict[Op, list[Op]] = {}
     for op in graph.ops:
-        if op.name == "reduce_sum" and len(op.params["axes"]) == 1:
-            path = next(_paths(graph, op.inputs[0], False, set()), [])
+        hidden = op.name == "custom" and {"exp", "reduce_sum"} <= {x.name for x in op.bodies[0].ops}
+        if hidden or (op.name == "reduce_sum" and len(op.params["axes"]) == 1):
+            ways = (way for value in op.inputs for way in _paths(graph, value, hidden, set()))
+            path = next(ways, [])
             if path and path[0] not in found:
                 found[path[0]] = [*path[1:], op]
     return dict(sorted(found.items(), key=lambda item: graph.order[item[0]]))
@@ -79,6 +81,8 @@ def _paths(graph: Neighbourhood, value: Value, past: bool, seen: set[Value]) -> 
 
 def grow(graph: Neighbourhood, dot: Op, path: Sequence[Op], later: Collection[Op]) -> Region:
     """The region of one of `softmaxes`. It reads nothing that depends on a `later` one."""
+    if path[-1].bodies:
+        raise NearMiss("the softmax is inside a function that has a derivative of its own")
     return _Growth(graph, dot, path).region(later)
 
 
@@ -94,15 +98,19 @@ class _Growth:
         self._dependent = set(dot.outputs)
         self._members, self._copied, self._rest = [dot], set[Op](), list[Op]()
 
-        (summed, _), _ = dot.params["dimension_numbers"]
-        sums = fresh(dot.inputs[0].shape[dim] for dim in summed)
-        sides = list(zip(dot.inputs, _dot_operands(dot, self._layout, sums), strict=True))
-        sides.sort(key=lambda side: self._inner in roots(side[1]))
-        if self._inner in roots(sides[0][1]):
+        if self._inner in roots(self._layout[: len(dot.params["dimension_numbers"][1][0])]):
             raise NearMiss("the softmax runs along a batch dim of the matmul")
-        args = tuple(self._node(value, layout) for value, layout in sides)
-        self._scores = Node("dot", dot.outputs[0], args, sums, dot)
+        self._scores = self._matmul(dot, self._layout)
         self._known[dot.outputs[0]] = self._scores, self._layout
+
+    @property
+    def _query(self) -> Factor | None:
+        """The longest factor on the other side of the matmul from the inner one."""
+        (summed, _), (batch, _) = self._dot.params["dimension_numbers"]
+        end = self._dot.inputs[0].ndim - len(summed)
+        left, right = roots(self._layout[len(batch) : end]), roots(self._layout[end:])
+        own = right if self._inner in left else left
+        return max(reversed(own), key=lambda factor: factor.size, default=None)
 
     def _find_inner(self, path: Sequence[Op]) -> Factor:
         layout, (*steps, total) = self._layout, path
@@ -252,7 +260,7 @@ class _Growth:
         """Whether its result is a mask or a bias, or hides a repeat or a mask's positions."""
         own = set(roots(layout))
         telling = self._inner in own or op.outputs[0] in self._graph.static
-        if telling and own <= set(roots(self._layout)):
+        if telling and (own <= set(roots(self._layout)) or {self._inner, self._query} <= own):
             return True
         if op.name == "reshape":
             source = self._graph.producers.get(op.inputs[0])
@@ -275,7 +283,18 @@ class _Growth:
             return Node("draw", out, (self._node(key, layout[: key.ndim]),), layout[key.ndim :], op)
         if op.name == "gather":
             return self._lookup(op, layout)
+        if op.name == "dot_general" and {self._inner} < set(roots(layout)):
+            return self._matmul(op, layout)
         raise Mismatch
+
+    def _matmul(self, op: Op, layout: Layout) -> Node:
+        """The scores, or a term of them. The operand that has the inner factor comes second."""
+        (summed, _), _ = op.params["dimension_numbers"]
+        sums = fresh(op.inputs[0].shape[dim] for dim in summed)
+        sides = list(zip(op.inputs, _dot_operands(op, layout, sums), strict=True))
+        sides.sort(key=lambda side: self._inner in roots(side[1]))
+        args = tuple(self._node(value, own) for value, own in sides)
+        return Node("dot", op.outputs[0], args, sums, op)
 
     def _map(self, op: Op, layout: Layout) -> Node:
         layouts = factors.before(op, layout, op.outputs[0])
