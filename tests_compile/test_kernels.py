@@ -56,3 +56,10 @@ def test_a_mask_from_the_batch_and_tiles_compile_under_both_axes(name):
     check = mw.check(*planned(task, data=2, tensor=2, fuse=True))
     assert ("cuDNN attention" in check.kernels) == (name == "packed")
     assert not any(each.kind == "all-gather" for each in check.collectives)
+
+
+def test_the_estimate_counts_a_mask_that_cudnn_holds():
+    batch = {"x": mw.Spec((4, 8192, 32)), "segments": mw.Spec((4, 8192), "int32")}
+    task = attention_forms.task_of(attention_forms.packed, batch, compute_dtype="bfloat16")
+    check = mw.check(*planned(task, data=2))
+    assert check.estimated_bytes[0] == pytest.approx(check.peak_bytes, rel=0.5)

@@ -126,6 +126,7 @@ def weights_of(q, k):
         (lambda q, k, v: mixed(w := weights_of(q, k), v) + w[:, 0, 0].std(), "reads the whole"),
         (lambda q, k, v: mixed(w := weights_of(q, k), v) * mixed(w, k), "more than the values"),
         (lambda q, k, v: mixed(weights_of(q, k).cumsum(2), v), "cumsum reads the whole array"),
+        (lambda q, k, v: mixed(nnx.softmax(scores_of(q, k).at[..., 0].set(0)), v), "scatter reads"),
     ],
 )
 def test_a_near_miss_runs_as_written_and_says_why(attend, reason):

@@ -131,6 +131,7 @@ def test_a_refusal_gives_its_reason():
     assert "at most 128" in a100.refusal(wide)
     assert "16 bits" in h100.refusal(like(dtype=jnp.dtype("float32")))
     assert "cap" in h100.refusal(like(cap=30.0))
+    assert "2 GiB" in h100.refusal(like(masked=True, queries=65536, keys=65536))
     assert "Ampere" in library_for(Target("gpu", 8, 7)).refusal(CAUSAL)
     assert "mask" in SPLASH.refusal(like(masked=True))
     assert library_for(Target("cpu", 8)) is library_for(Target("gpu", 8, 0)) is None

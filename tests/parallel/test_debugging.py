@@ -12,6 +12,7 @@ from toys import points
 
 import meshwright as mw
 from meshwright.runtime.check.collectives import collectives
+from meshwright.runtime.check.hlo import runs
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -65,11 +66,11 @@ def constrained(name, x):
 
 @pytest.mark.parametrize("watch", [printed, constrained])
 def test_they_add_no_collective(watch, compiled_step):
-    def text(task):
-        return compiled_step(task, plan_for(task, data=2, microbatches=2))
+    def sent(task):
+        text = compiled_step(task, plan_for(task, data=2, microbatches=2))
+        return collectives(runs(text), {"data": 2})
 
-    plain, watched = text(task_with(lambda name, x: x)), text(task_with(watch))
-    assert collectives(watched, 1) == collectives(plain, 1)
+    assert sent(task_with(watch)) == sent(task_with(lambda name, x: x)) != {}
 
 
 def test_a_constraint_on_another_mesh_does_not_disturb_a_pipeline():

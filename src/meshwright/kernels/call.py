@@ -42,6 +42,9 @@ class Library(Protocol):
     def refusal(self, call: Call) -> str | None:
         """Why the library does not take the call, such as "it takes only 16 bits"."""
 
+    def holds_mask(self, call: Call) -> bool:
+        """Whether the library takes this call's mask as an array of queries by keys."""
+
     def attend(
         self, call: Call, query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None
     ) -> jax.Array:

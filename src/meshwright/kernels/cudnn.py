@@ -31,17 +31,24 @@ class Cudnn:
             "it has no soft cap": call.cap is not None,
             f"it takes heads of at most {widest}": max(call.size, call.value_size) > widest,
             "it takes no single query or key": min(call.queries, call.keys) < 2,
+            "it would hold a mask of more than 2 GiB for each row": (
+                self.holds_mask(call) and 2 * call.queries * call.keys > 2**31
+            ),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def holds_mask(self, call: Call) -> bool:
+        left, right = call.limits
+        # Its causal mask starts at the top left, and its window only narrows that.
+        native = right in (None, 0) if left is None else right == 0 and call.queries <= call.keys
+        return call.masked or not native
 
     def attend(
         self, call: Call, query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None
     ) -> jax.Array:
         left, right = call.limits
-        # Its causal mask starts at the top left, and its window only narrows that.
         causal, fits = right is not None and right <= 0, call.queries <= call.keys
-        native = right in (None, 0) if left is None else right == 0 and fits
-        if mask is None and not native:
+        if mask is None and self.holds_mask(call):
             mask = _band(call)[None, None]
         settings: dict[str, Any] = {"scale": call.scale, "is_causal": causal}
 

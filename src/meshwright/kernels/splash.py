@@ -24,6 +24,9 @@ class Splash:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
+    def holds_mask(self, call: Call) -> bool:
+        return False
+
     def attend(
         self, call: Call, query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None
     ) -> jax.Array:

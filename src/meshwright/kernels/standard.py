@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshwright.ir.graph import Value
 from meshwright.ir.layers import is_attended
 from meshwright.kernels.arrays import Named
 from meshwright.kernels.evaluate import Share, Tile
 from meshwright.kernels.library import Call, Library
 from meshwright.kernels.tiles import Given
 from meshwright.patterns.factors import Factor, Factors, roots
-from meshwright.patterns.formula import Formula
+from meshwright.patterns.formula import Formula, ancestors
 from meshwright.patterns.intervals import FLOOR
 from meshwright.patterns.masks import sight_of
 from meshwright.patterns.standard import Standard, Unusual, read_standard
@@ -58,6 +59,19 @@ class LibraryCall:
         """The part of the scores that is not skipped."""
         sight = sight_of(self.formula)
         return float((sight.stop - sight.first).mean() / sight.keys)
+
+    @property
+    def mask(self) -> Value | None:
+        """The mask that the library holds, if any. It has rows if it differs from row to row."""
+        if not self.library.holds_mask(self.call):
+            return None
+        formula = self.formula
+        steps = formula.from_scores.intersection(ancestors([self.standard.masked]))
+        terms = {x for node in steps - {formula.scores} for x in node.args} - formula.from_scores
+        dims = [x for x in formula.outer if any(x in node.varies for node in terms)]
+        others = [x.size for x in dims if x is not formula.query]
+        shape = (*others, self.call.queries, self.call.keys)
+        return Value(shape, self.call.dtype, row_dim=0 if others else None)
 
     def __call__(self, share: Share, given: Given) -> tuple[list[jax.Array], jax.Array | None]:
         """The results, and over the outer factors the queries for which they are wrong, if any."""

@@ -124,7 +124,8 @@ def _describe(finding: Finding) -> tuple[str, str]:
     if kernel is None:
         return what, ", small enough to be one tile that runs as written"
     if kernel.library:
-        return what, f", by {kernel.library.library.name}"
+        held = ", which holds the mask as an array of queries by keys" * bool(kernel.library.mask)
+        return what, f", by {kernel.library.library.name}{held}"
     how = f", in tiles of at most {human_bytes(kernel.tile_bytes)}"
     if kernel.computed < 1:
         how += f" that skip {1 - kernel.computed:.0%} of the scores"

@@ -18,6 +18,8 @@ from meshwright.patterns.formula import Formula, Node, is_real
 from meshwright.patterns.picks import read_pick
 
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+# A formula cannot follow these, but the user should hear that they stood in its way.
+_EDITS = ("concatenate", "pad", "scatter", "scatter-add", "dynamic_update_slice", "dynamic_slice")
 _PLACES = ("argmax", "argmin")
 
 
@@ -72,9 +74,9 @@ def _paths(graph: Neighbourhood, value: Value, past: bool, seen: set[Value]) -> 
     seen.add(value)
     if op.name == "dot_general" and past and value.size > 1:
         yield [op]
-    elif elementwise(op) or (relabels(op) and not expands(op)):
+    elif elementwise(op) or (relabels(op) and not expands(op)) or op.name in _EDITS:
         for source in op.inputs:
-            if source.size >= value.size:
+            if source.size * (1 + (op.name in _EDITS)) >= value.size:
                 ways = _paths(graph, source, past or op.name == "exp", seen)
                 yield from ([*path, op] for path in ways)
 
@@ -115,6 +117,8 @@ class _Growth:
     def _find_inner(self, path: Sequence[Op]) -> Factor:
         layout, (*steps, total) = self._layout, path
         for op, reader in zip(steps, path[1:], strict=True):
+            if op.name in _EDITS:
+                raise NearMiss(_read_by(op))
             if relabels(op):
                 out = next(value for value in op.outputs if value in reader.inputs)
                 try:
@@ -147,7 +151,7 @@ class _Growth:
         results, layouts = zip(*map(self._known.__getitem__, outputs), strict=True)
         formula = Formula(self._scores, self._layout, self._inner, results, layouts)
         if formula.mixtures and (len(set(results)) > 1 or len(formula.mixtures) > 1):
-            raise NearMiss("attention's weights are used for more than the values")
+            raise NearMiss("attention's scores or weights are read for more than the values")
         return Region(formula, outputs, self._members, self._copied, self._rest)
 
     def _last_reader(self, op: Op) -> int:

@@ -214,14 +214,20 @@ class Share:
         return found.T
 
     def _tiles(self, kind: str) -> Array:
-        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients."""
+        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients.
+
+        A mask that a library holds counts as one tile.
+        """
         found = np.zeros((self._segments, 5))
         for op, span in self._load.spans.items():
-            if op.name == kind and not (kernel := op.params["kernel"]).library:
+            kernel, own = op.params["kernel"], [0.0] * 5
+            if op.name == kind and not kernel.library:
                 scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
                 tile = kernel.tile_bytes * scores.dtype.itemsize / 4
                 own = [tile, *self.nbytes([scores]), *self.nbytes(inputs)]
-                found[span.start : span.stop] = np.maximum(found[span.start], own)
+            elif op.name == kind and (mask := kernel.library.mask):
+                own[0] = own[1 + (mask.row_dim is not None)] = mask.nbytes
+            found[span.start : span.stop] = np.maximum(found[span.start], own)
         return found.T
 
     @functools.cached_property

@@ -110,8 +110,8 @@ def _totals(part: str, calls: Mapping[Collective, int]) -> Iterable[Traffic]:
 
 _CPU_LIMITS = (
     "A CPU's compiler shows that the step builds, but not an accelerator's memory, kernels or "
-    "overlap. It widens 16-bit values, may all-reduce where a GPU would reduce-scatter, and "
-    "overlaps nothing."
+    "overlap. It widens 16-bit values, may all-reduce where a GPU would reduce-scatter, overlaps "
+    "nothing, and has tiles in place of cuDNN or Splash."
 )
 
 
