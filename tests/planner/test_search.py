@@ -136,9 +136,10 @@ def test_random_numbers_keep_the_batch_whole_unless_stages_or_memory_need_more()
 
 
 def test_a_whole_batch_that_costs_time_names_the_pin_that_saves_it():
-    plan = mw.plan(medium(0.1, rows=256), a100(8, 20))
+    planned = functools.partial(mw.plan, medium(0.1, rows=256), a100(8, 20), fuse=False)
+    plan = planned()
     count, factor = re.search(r"microbatches=(\d+) pinned.* ([\d.]+) times", plan.notes[0]).groups()
-    faster = mw.plan(medium(0.1, rows=256), a100(8, 20), microbatches=int(count)).estimate
+    faster = planned(microbatches=int(count)).estimate
     assert plan.estimate.step_seconds / faster.step_seconds == pytest.approx(
         float(factor), abs=0.02
     )

@@ -66,7 +66,8 @@ class Recipe:
     def refuse(self, names: Collection[str], reason: str) -> None:
         """Refuse the flags for these settings."""
         if flags := [_SPELLINGS[name] for name in self.given(*names)]:
-            raise Error(f"Leave out {' and '.join(flags)}: {reason}.")
+            hint = " The number of replicas is --data-parallel." * ("--data" in flags)
+            raise Error(f"Leave out {' and '.join(flags)}: {reason}.{hint}")
 
 
 @dataclasses.dataclass(frozen=True)
