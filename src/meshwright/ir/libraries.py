@@ -1,11 +1,15 @@
-"""Recognising the inner workings of Equinox and its solvers, by the code that made an operation.
+"""Recognising the inner workings of JAX, Equinox and its solvers, by the code that made them.
 
-They reduce over a `vmap` to skip work or to raise an error, and never let that change a result.
+Equinox reduces over a `vmap` to skip work or to raise an error, which never changes a result.
 """
 
 import itertools
 import pathlib
 from typing import Any
+
+import jax
+
+from meshwright.ir.compat import open_jaxpr
 
 _SOLVERS = ("diffrax", "lineax", "optimistix")
 
@@ -24,7 +28,7 @@ def _modules(source: Any) -> list[str]:
 
 
 def is_internal(source: Any) -> bool:
-    """Whether one of them made the operation for its own ends, and not at the user's call."""
+    """Whether Equinox or a solver made the operation for its own ends, not at the user's call."""
     own = ("equinox/internal/", "equinox/_errors.py", *(f"{name}/_" for name in _SOLVERS))
     return any(module.startswith(own) for module in _modules(source))
 
@@ -34,3 +38,13 @@ def equinox_name(name: str, source: Any) -> str:
     if name == "pure_callback":
         return "raise_error" if "equinox/_errors.py" in _modules(source) else name
     return "steer" if is_internal(source) else name
+
+
+def is_jax_softmax(body: Any) -> bool:
+    """Whether a custom derivative's function is JAX's `softmax` or `logsumexp`.
+
+    From JAX 0.12 on they have rules of their own, which give what their operations' rules do.
+    """
+    where = open_jaxpr(body)[0].debug_info
+    in_jax = pathlib.Path(where.func_filename or "").is_relative_to(jax.__path__[0])
+    return in_jax and where.func_name in ("_softmax", "_logsumexp_impl")

@@ -10,7 +10,7 @@ from jax.extend import core
 from meshwright.frontends.base import is_inexact
 from meshwright.ir import compat
 from meshwright.ir.graph import Graph, Op, Scope, Value, rename, substitute
-from meshwright.ir.libraries import equinox_name
+from meshwright.ir.libraries import equinox_name, is_jax_softmax
 from meshwright.ir.rowwise import vouching_call
 
 Flat = Callable[..., Sequence[Any]]
@@ -139,6 +139,11 @@ class _Flattener:
         if name in ("remat2", "checkpoint") and not params["differentiated"]:
             scope = Scope(params["policy"], bool(params["prevent_cse"]))
             return self._inline(params["jaxpr"], inputs, (*scopes, scope), ops)
+        if name == "custom_jvp_call" and is_jax_softmax(params["call_jaxpr"]):
+            written: list[Op] = []
+            results = self._inline(params["call_jaxpr"], inputs, scopes, written)
+            ops += (new for op in written for new in _as_a_shift(op))
+            return results
         if name in _CALLS or (name in CUSTOM_CALLS and not self._keeps_derivative(eqn)):
             inner = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             return self._inline(inner, inputs, scopes, ops)
@@ -187,6 +192,16 @@ def with_rule(op: Op, wrt: Sequence[int], rule: tuple[Any, Any] | None) -> Op:
     )
     params = {"wrt": tuple(wrt), "vjp": op.name == "custom_vjp_call"}
     return op.replace(name="custom", params=params, primitive=None, bodies=bodies)
+
+
+def _as_a_shift(op: Op) -> list[Op]:
+    """A softmax subtracts its largest input only to stay in range, so that needs no gradient."""
+    if op.name != "reduce_max":
+        return [op]
+    largest = Value.like(op.outputs[0])
+    (stop,) = splice(lambda x: [jax.lax.stop_gradient(x)], [largest]).ops
+    origin = {"name": stop.name, "params": stop.params, "primitive": stop.primitive}
+    return [op.replace(outputs=(largest,)), op.replace(inputs=(largest,), **origin)]
 
 
 def _read(env: Env, atoms: Sequence[Any]) -> Values:
