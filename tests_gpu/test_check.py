@@ -62,6 +62,7 @@ def test_a_plan_for_more_gpus_than_there_are_is_checked_beside_a_real_one():
         {"inputs": ids, "targets": ids},
         compute_dtype="bfloat16",
     )
-    check = mw.check(task, mw.plan(task, cluster, data=4, tensor=2, stages=2), cluster)
+    fuse = jax.__version_info__[:2] != (0, 11)  # See the limits in docs/kernels.md.
+    check = mw.check(task, mw.plan(task, cluster, data=4, tensor=2, stages=2, fuse=fuse), cluster)
     assert check.platform == "cuda"
     assert {"data", "tensor", "stages"} <= {each.axis for each in check.collectives}
