@@ -63,7 +63,7 @@ def environment(clone):
         "PIP_CONSTRAINT": " ".join(constraints),
         "MESHWRIGHT_CACHE": str(clone.parent / "cache"),
         "FIRST_HOST": "127.0.0.1",
-        "ARGS": "--rounds 1 --steps 1 --rows 8",  # For `make bench`.
+        "ARGS": "meshwright-dp torch-ddp --rounds 1 --steps 1 --rows 8",  # For `make bench`.
     }
     run([f"pip install --quiet {shlex.quote(str(clone))}"], clone, variables)
     return variables
