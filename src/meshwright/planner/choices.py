@@ -125,8 +125,7 @@ class Space:
         if stages == 1:
             return [("1f1b", 1)]
         rounds = chunks is None and count % stages == 0
-        as_v = [("zero-bubble-v", 2)] * (chunks is None and 2 * stages <= self.pieces)
-        return [("1f1b", 1), ("zero-bubble", 1), *(several if rounds else ()), *as_v]
+        return [("1f1b", 1), ("zero-bubble", 1), *(several if rounds else ())]
 
 
 def spaces(
