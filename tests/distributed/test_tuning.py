@@ -50,3 +50,14 @@ def test_a_large_machine_keeps_a_thread_for_each_core(monkeypatch):
     monkeypatch.setattr(tuning.cores, "available", lambda: list(range(96)))
     tuning.reserve_threads(2)
     assert os.environ["PJRT_NPROC"] == "96"
+
+
+def test_a_process_on_one_core_keeps_a_thread_for_its_sends(monkeypatch):
+    monkeypatch.delenv("PJRT_NPROC")
+    monkeypatch.setattr(tuning.cores, "available", lambda: [0])
+    tuning.reserve_threads(1, alone=True)
+    assert "PJRT_NPROC" not in os.environ
+    tuning.reserve_threads(1, alone=False)
+    assert int(os.environ["PJRT_NPROC"]) == 2
+    tuning.reserve_threads(4, alone=False)
+    assert int(os.environ["PJRT_NPROC"]) == 16

@@ -28,10 +28,11 @@ def initialize(cpu_devices: int | None = None) -> None:
     if cpu_devices is not None:
         cpu_devices = whole_number("cpu_devices", cpu_devices)
         _simulate_devices(cpu_devices)
-    tuning.reserve_threads(cpu_devices or 1)
     _cache_every_program()
     member = membership.current()
     scheduler = None if member or jax.distributed.is_initialized() else schedulers.find(os.environ)
+    alone = not (member or scheduler or jax.distributed.is_initialized())
+    tuning.reserve_threads(cpu_devices or 1, alone)
     if _will_run_on_cpu():
         tuning.keep_freed_memory()
         if member or scheduler:

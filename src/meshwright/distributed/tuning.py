@@ -12,6 +12,9 @@ from meshwright.distributed import cores
 #: The most programs that are queued on a device at once.
 PROGRAMS_IN_FLIGHT = 4
 
+# Two threads, spelt as no user would, so that a later call for more devices may raise it.
+_ONE_SPARE = "02"
+
 # The numbers of mallopt's parameters, from glibc's <malloc.h>.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -40,16 +43,25 @@ def keep_freed_memory() -> bool:
     return True
 
 
-def reserve_threads(devices: int = 1) -> None:
+def reserve_threads(devices: int = 1, alone: bool = True) -> None:
     """Give the CPU client threads to spare. It reads this once, when JAX's backend starts.
 
     A device that waits in a collective holds a thread, so a pool sized by the cores deadlocks
     as soon as the programs in flight outnumber it. More than that cost speed, since XLA splits
-    each matmul among all the threads, and one device needs none.
+    each matmul among all the threads. One device needs only one more, and only in a job of several
+    processes: its send to another may still need a thread while it waits for that one.
     """
+    if has_reserved_threads():
+        return
     if devices > 1:
-        threads = max(PROGRAMS_IN_FLIGHT * devices, len(cores.available()))
-        os.environ.setdefault("PJRT_NPROC", str(threads))
+        os.environ["PJRT_NPROC"] = str(max(PROGRAMS_IN_FLIGHT * devices, len(cores.available())))
+    elif not alone and len(cores.available()) == 1:
+        os.environ["PJRT_NPROC"] = _ONE_SPARE
+
+
+def has_reserved_threads() -> bool:
+    """Whether the user, or a call for several devices, has sized the CPU client's pool."""
+    return os.environ.get("PJRT_NPROC", _ONE_SPARE) != _ONE_SPARE
 
 
 def wake_without_preempting() -> None:

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT
+from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT, has_reserved_threads
 from meshwright.errors import Error
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph
@@ -55,7 +54,7 @@ class Stages:
         # A CPU device holds a thread while it waits in a collective, and by default has just one.
         # One stage's program has many collectives, and nothing to gain from a queue.
         waits = target.platform == "cpu" and meshes[0].size > 1
-        starved = waits and (len(meshes) == 1 or "PJRT_NPROC" not in os.environ)
+        starved = waits and (len(meshes) == 1 or not has_reserved_threads())
         self._limit = 1 if starved else PROGRAMS_IN_FLIGHT
 
     def jit(
