@@ -62,4 +62,7 @@ def test_the_estimate_counts_a_mask_that_cudnn_holds():
     batch = {"x": mw.Spec((4, 8192, 32)), "segments": mw.Spec((4, 8192), "int32")}
     task = attention_forms.task_of(attention_forms.packed, batch, compute_dtype="bfloat16")
     check = mw.check(*planned(task, data=2))
-    assert check.estimated_bytes[0] == pytest.approx(check.peak_bytes, rel=0.5)
+    # XLA keeps one copy of a device's two rows, or one for each pass. The estimate counts two.
+    mask = 2 * 2 * 8192**2
+    assert round(check.peak_bytes / mask) in (1, 2)
+    assert round(check.estimated_bytes[0] / mask) == 2
