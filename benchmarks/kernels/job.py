@@ -76,6 +76,3 @@ LONG = Job(
     tokens=4096,
     dtype="float32",
 )
-TINY = dataclasses.replace(
-    LONG, vocabulary=512, width=64, mlp_width=128, layers=2, heads=4, key_heads=2, tokens=64
-)
