@@ -28,6 +28,7 @@ PLANS = {
     "FSDP and tensor": {"data": 2, "tensor": 2, "shard": "weights", "regather": True},
     "GPipe": {"stages": 2, "microbatches": 8, "schedule": "gpipe"},
     "1F1B": {"stages": 2, "microbatches": 8, "schedule": "1f1b"},
+    "ZB-V": {"stages": 2, "microbatches": 4, "schedule": "zero-bubble-v"},
     "all three": {
         "data": 2,
         "tensor": 2,

@@ -131,7 +131,8 @@ def test_a_convolution_is_counted_like_a_matmul():
 
 
 @pytest.mark.parametrize(
-    ("name", "chunks"), [("gpipe", 1), ("1f1b", 1), ("zero-bubble", 1), ("interleaved", 3)]
+    ("name", "chunks"),
+    [("gpipe", 1), ("1f1b", 1), ("zero-bubble", 1), ("zero-bubble-v", 2), ("interleaved", 3)],
 )
 def test_a_long_schedule_is_extrapolated_from_a_short_one(name, chunks):
     random, pieces = np.random.default_rng(0), 4 * chunks

@@ -14,6 +14,7 @@ PLANS = {
     2: [
         (False, {"stages": 2, "data": 2, "shard": "weights", "schedule": "zero-bubble"}),
         (True, {"stages": 4}),
+        (False, {"stages": 2, "data": 2, "schedule": "zero-bubble-v"}),
         (False, {"stages": 2, "tensor": 2, "sequence_parallel": True}),
     ],
     4: [(True, {"stages": 2, "data": 2, "chunks": 2, "shard": "optimizer"})],

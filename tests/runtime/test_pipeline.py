@@ -306,3 +306,17 @@ def test_stages_on_several_processes_equal_one_device(processes):
     done = commands.run("launch", "-n", processes, pipelined_processes.__file__, processes)
     assert done.returncode == 0, done.stderr
     assert "process 0 agrees" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("scanned", "pins"),
+    [
+        (False, {"microbatches": 3, "tensor": 2}),
+        (True, {"microbatches": 5, "data": 2, "shard": "weights", "regather": True}),
+    ],
+)
+def test_chunks_placed_as_a_v(scanned, pins):
+    task, batches = language_task(masked_mean, layers=4, scanned=scanned), [tokens(10), tokens(1)]
+    trainer = assert_matches(task, batches, stages=2, schedule="zero-bubble-v", **pins)
+    assert trainer.plan.chunks == 2
+    assert not any(note.startswith("Several stages read") for note in trainer.plan.notes)

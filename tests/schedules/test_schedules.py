@@ -48,15 +48,15 @@ def runs_in_order(order, schedule):
     return True
 
 
-@pytest.mark.parametrize(("name", "chunks"), KINDS)
+@pytest.mark.parametrize(("name", "chunks"), [*KINDS, ("zero-bubble-v", 2)])
 def test_any_counts_give_one_order_that_runs(name, chunks):
     for stages, microbatches in itertools.product(range(1, 7), range(1, 15)):
         schedule = build(name, stages, microbatches, chunks)
         order = dispatch_order(schedule, backward_weights=microbatches % 2)
-        assert len(order) == schedule.pieces * microbatches * (3 if name == "zero-bubble" else 2)
+        assert len(order) == schedule.pieces * microbatches * (3 if "zero-bubble" in name else 2)
         assert runs_in_order(order, schedule)
         for stage, row in enumerate(schedule.actions):
-            assert row == tuple(action for action in order if action.piece % stages == stage)
+            assert row == tuple(a for a in order if schedule.stage_of(a.piece) == stage)
 
 
 @pytest.mark.parametrize(("name", "chunks"), KINDS)
@@ -87,12 +87,20 @@ def test_bubbles_match_those_published_by_qi_et_al(counts, times, bubbles):
         ("gpipe", 1, (16, 16, 16, 16)),
         ("1f1b", 1, (4, 3, 2, 1)),
         ("zero-bubble", 1, (4, 4, 4, 4)),
+        ("zero-bubble-v", 2, (4, 4, 4, 4)),
         ("interleaved", 2, (5.5, 4.5, 3.5, 2.5)),
     ],
 )
 def test_activations_held(name, chunks, held):
     run = simulate(build(name, 4, 16, chunks), 1, 2)
     assert (run.activations, run.peak_activations) == (held, held[0])
+
+
+@pytest.mark.parametrize(("stages", "microbatches"), [(2, 3), (4, 16), (5, 12)])
+def test_a_v_idles_only_until_the_first_micro_batch_arrives(stages, microbatches):
+    as_v = build("zero-bubble-v", stages, microbatches)
+    assert [*map(as_v.stage_of, range(2 * stages))] == [*range(stages), *range(stages)[::-1]]
+    assert simulate(as_v, 2, 2, 2).makespan == 6 * microbatches + stages - 1
 
 
 def test_a_time_for_each_piece_and_cut():

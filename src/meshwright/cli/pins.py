@@ -26,7 +26,13 @@ _FLAGS = (
         "none, optimizer (ZeRO-1) or weights (FSDP with --regather).",
     ),
     Flag("remat", "--remat", str, "WHAT", "Recompute activations: none, selective or full."),
-    Flag("schedule", "--schedule", str, "NAME", "gpipe, 1f1b, interleaved or zero-bubble (ZB-H1)."),
+    Flag(
+        "schedule",
+        "--schedule",
+        str,
+        "NAME",
+        "gpipe, 1f1b, interleaved, zero-bubble (ZB-H1) or zero-bubble-v (ZB-V).",
+    ),
     Flag("chunks", "--chunks", int, "N", "Pieces of the model on each stage."),
     Flag("cuts", "--cuts", list[str], "PATH,...", "Where each later piece starts.", _split_cuts),
     Flag(

@@ -125,7 +125,8 @@ class Space:
         if stages == 1:
             return [("1f1b", 1)]
         rounds = chunks is None and count % stages == 0
-        return [("1f1b", 1), ("zero-bubble", 1), *(several if rounds else ())]
+        as_v = [("zero-bubble-v", 2)] * (chunks is None and 2 * stages <= self.pieces)
+        return [("1f1b", 1), ("zero-bubble", 1), *(several if rounds else ()), *as_v]
 
 
 def spaces(

@@ -48,9 +48,9 @@ def _follow_pipeline_pins(pins: dict[str, Any], devices: int) -> None:
         for name in ("stages", "chunks", "microbatches"):
             pins.setdefault(name, getattr(schedule, name))
     elif schedule is not None:
-        schedules.build(schedule, 1, 1, pins.get("chunks", 1))
+        built = schedules.build(schedule, 1, 1, pins.get("chunks"))
         if schedule != "interleaved":
-            pins["chunks"] = 1
+            pins["chunks"] = built.chunks
     if "cuts" in pins:
         pieces = len(pins["cuts"]) + 1
         if "stages" not in pins:

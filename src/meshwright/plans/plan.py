@@ -24,7 +24,7 @@ class Plan(Settings):
         stages: The number of pipeline stages.
         microbatches: The number of parts in which a batch runs, one after another.
         schedule: The order in which stages work: a name, or a `mw.schedules.Schedule`.
-            "zero-bubble" is ZB-H1.
+            "zero-bubble" is ZB-H1, and "zero-bubble-v" is ZB-V, which has two chunks.
         chunks: The number of pieces of the model on each stage.
         shard: What is split over the replicas: "none", "optimizer" or "weights" (and optimizer).
             "optimizer" is ZeRO-1, and "weights" with `regather` is FSDP or ZeRO-3.

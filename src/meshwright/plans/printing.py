@@ -67,6 +67,7 @@ def common_names(plan: Settings) -> list[str]:
         "ZeRO-1": sharded == "optimizer",
         "FSDP (ZeRO-3)": sharded == "weights" and plan.regather,
         "ZB-H1": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble",
+        "ZB-V": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble-v",
     }
     return [name for name in applies if applies[name]]
 

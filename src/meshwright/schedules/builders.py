@@ -1,19 +1,24 @@
 """The standard pipeline schedules: GPipe, 1F1B, interleaved 1F1B and Zero Bubble.
 
 GPipe is from Huang et al. 2019. 1F1B and its interleaved form are Megatron-LM's, from Narayanan et
-al. 2021. "zero-bubble" is ZB-H1, from Qi et al. 2024, "Zero Bubble Pipeline Parallelism".
+al. 2021. "zero-bubble" is ZB-H1 and "zero-bubble-v" is ZB-V, both from Qi et al. 2024, "Zero Bubble
+Pipeline Parallelism".
 """
 
+import collections
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 from meshwright.errors import Error, listing, whole_number
 from meshwright.schedules.action import Action
 from meshwright.schedules.schedule import Schedule
 
 
-def build(name: str, stages: int, microbatches: int, chunks: int = 1) -> Schedule:
-    """The schedule "gpipe", "1f1b", "interleaved" or "zero-bubble", for any counts.
+def build(name: str, stages: int, microbatches: int, chunks: int | None = None) -> Schedule:
+    """The schedule "gpipe", "1f1b", "interleaved", "zero-bubble" or "zero-bubble-v".
+
+    It takes any counts. Only "interleaved" has a choice of `chunks`.
 
     >>> print(build("1f1b", 2, 2))
     stage 0 | F0 F1 .  .  B0--- .  B1---
@@ -23,11 +28,12 @@ def build(name: str, stages: int, microbatches: int, chunks: int = 1) -> Schedul
         raise TypeError(f"A schedule's name is a string such as '1f1b', not {name!r}.")
     if name not in _BUILDERS:
         raise Error(f"Unknown schedule '{name}'. Use one of {listing(NAMES)}.")
-    stages, chunks = whole_number("stages", stages), whole_number("chunks", chunks)
-    if chunks > 1 and name != "interleaved":
+    stages, own = whole_number("stages", stages), 2 if name == "zero-bubble-v" else 1
+    chunks = own if chunks is None else whole_number("chunks", chunks)
+    if chunks != own and name != "interleaved":
         raise Error(
-            f"The schedule '{name}' runs one piece on each stage, and chunks={chunks}. "
-            "Use schedule='interleaved', or chunks=1."
+            f"The schedule '{name}' runs {'two pieces' if own == 2 else 'one piece'} on each "
+            f"stage, and chunks={chunks}. Use schedule='interleaved', or chunks={own}."
         )
     return _build(name, stages, whole_number("microbatches", microbatches), chunks)
 
@@ -73,11 +79,29 @@ def _zero_bubble(stage: int, stages: int, microbatches: int, chunks: int) -> lis
     return row + [Action("weights", i, stage) for i in put_off]
 
 
+def _zero_bubble_v(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    # A micro-batch goes down the stages and back up, so every stage holds it equally long in all.
+    pieces, later = (stage, 2 * stages - 1 - stage), stages - stage
+    (f0, f1), (b0, b1), (w0, w1) = (
+        [(kind, piece) for piece in pieces] for kind in ("forward", "backward", "weights")
+    )
+    warmup = [f0] * (2 * later - 1) + [f1, f0] * stage + [f1, b1, w1] * later
+    # The pattern needs this many micro-batches. Those that do not exist are left out after.
+    count = max(microbatches, 2 * stages - 1)
+    steady = [f0, b0, w0, f1, b1, w1] * (count - 2 * later + 1 - stage)
+    steady += [b0, w0, f1, b1, w1] * (later - 1)
+    cooldown = [b0, b1] * stage + [b0, w0] * later + [w1] * stage + [w0] * stage
+    numbers: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+    row = (Action(x[0], next(numbers[x]), x[1]) for x in (*warmup, *steady, *cooldown))
+    return [action for action in row if action.microbatch < microbatches]
+
+
 # Each takes a stage, and the counts of stages, micro-batches and chunks.
 _BUILDERS: dict[str, Callable[[int, int, int, int], list[Action]]] = {
     "gpipe": _gpipe,
     "1f1b": _alternating,
     "interleaved": _alternating,
     "zero-bubble": _zero_bubble,
+    "zero-bubble-v": _zero_bubble_v,
 }
 NAMES = tuple(_BUILDERS)

@@ -56,7 +56,7 @@ class Pipeline:
         later = np.arange(self.stages)[::-1]
         if self.schedule == "gpipe":
             held = np.full(self.stages, self.microbatches)
-        elif self.chunks > 1:
+        elif self.chunks > 1 and not self.splits:
             held = (2 * later + (self.chunks - 1) * self.stages + 1) / self.chunks
         else:
             held = np.full(self.stages, self.stages) if self.splits else later + 1
