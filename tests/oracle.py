@@ -93,8 +93,8 @@ def close(found, expected, what=""):
 
 def plan_for(task, data=1, tensor=1, stages=1, **pins):
     """A plan on just as many devices as its degrees need."""
-    cluster = mw.Cluster.local(data * tensor * stages)
-    pins = {"microbatches": 1, "shard": "none", "remat": "none", **pins}
+    cluster = mw.Cluster.local(data * pins.get("context", 1) * tensor * stages)
+    pins = {"microbatches": 1, "shard": "none", "remat": "none", "expert": 1, **pins}
     return mw.plan(task, cluster, data=data, tensor=tensor, stages=stages, **pins)
 
 

@@ -14,6 +14,7 @@ from meshwright.errors import Error, whole_number
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.losses import explaining, trace_loss
+from meshwright.patterns.experts.routing import with_experts, with_rows_kept_apart
 from meshwright.sharding.axes import AXIS_NAMES
 from meshwright.sharding.batches import BatchShape, read_batch
 from meshwright.sharding.patterns import as_patterns, select
@@ -40,6 +41,9 @@ class Task:
         row_axis: The axis of the batch's arrays that holds the rows.
         compute_dtype: The type of matmuls, convolutions and activations. Labels, masks and tables
             arrive unrounded, and weights, optimizer state and other state keep their own types.
+        exact: Whether micro-batches give the whole batch's loss where rows interact at the end, as
+            in a contrastive or a balance loss. That takes a second forward pass. If false, such
+            terms are computed for each micro-batch and averaged, and the others stay exact.
     """
 
     init: Callable[..., Any]
@@ -52,6 +56,7 @@ class Task:
     shared: str | Iterable[str] = ()
     row_axis: int = 0
     compute_dtype: Any = None
+    exact: bool = True
 
     def __post_init__(self) -> None:
         _check_call("init", self.init, (), "lambda: Model(...)", ("key",))
@@ -61,6 +66,8 @@ class Task:
                 "optimizer must be an Optax transformation such as optax.adamw(3e-4), "
                 f"not {type(self.optimizer).__name__}."
             )
+        if not isinstance(self.exact, bool):
+            raise TypeError(f"exact must be True or False, not {self.exact!r}.")
         checked = {
             "seed": whole_number("seed", self.seed, least=None),
             "row_axis": whole_number("row_axis", self.row_axis, least=None),
@@ -107,8 +114,9 @@ def per_task(
 class TracedTask:
     """A task as shapes and graphs, free of any framework's types."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, routed: "TracedTask | None" = None) -> None:
+        """Given its `routed` twin, it leaves mixtures of experts as they are written."""
+        self.task, self._routed = task, routed
         self.example, _ = read_batch(task.batch, task.row_axis, tuple(task.shared))
         self.loss_graph = functools.lru_cache(maxsize=32)(self._trace_loss)
         self.analysis = functools.lru_cache(maxsize=16)(self._analysis)
@@ -152,6 +160,19 @@ class TracedTask:
         """With another optimizer, or another seed for the loss, without tracing `init` again."""
         other = traced(dataclasses.replace(self.task, **changes))
         other.abstract_model = self.abstract_model
+        return other.under(fuse=self._routed is None)
+
+    def under(self, fuse: bool) -> "TracedTask":
+        """The task as a plan with this `fuse` sees it."""
+        routed = self._routed or self
+        return routed if fuse else routed._as_written
+
+    @functools.cached_property
+    def _as_written(self) -> "TracedTask":
+        if not self.loss_graph(self.example, True).routes:
+            return self
+        other = TracedTask(self.task, self)
+        other.abstract_model = self.abstract_model
         return other
 
     def tree(self, leaves: Sequence[Any]) -> Any:
@@ -174,8 +195,10 @@ class TracedTask:
         return read_batch(batch, self.task.row_axis, (), like=self.example)
 
     def _analysis(self, batch: BatchShape, training: bool) -> BatchAnalysis:
-        whole = self.loss_graph(batch, training)
-        return BatchAnalysis(whole, lambda rows: self.loss_graph(batch.with_rows(rows), training))
+        def for_rows(rows: int) -> LossGraph:
+            return self.loss_graph(batch.with_rows(rows), training)
+
+        return BatchAnalysis(self.loss_graph(batch, training), for_rows, exact=self.task.exact)
 
     def call_loss(self, model: Any, batch: Any, key: Any, training: bool) -> Any:
         offered = {"key": key, "training": training}
@@ -185,7 +208,8 @@ class TracedTask:
     def _trace_loss(self, batch: BatchShape, training: bool) -> LossGraph:
         model, trained, dtype = self.abstract_model, self.trained, self.task.compute_dtype
         with explaining(batch, self.example):
-            return trace_loss(self.call_loss, model, trained, self.frozen, batch, training, dtype)
+            loss = trace_loss(self.call_loss, model, trained, self.frozen, batch, training, dtype)
+        return with_experts(loss) if self._routed is None else with_rows_kept_apart(loss)
 
 
 def _compute_dtype(dtype: Any) -> Any:

@@ -14,6 +14,8 @@ def _split_cuts(values: list[str]) -> tuple[str, ...]:
 # The planner checks the values, so that a flag and a keyword fail in the same words.
 _FLAGS = (
     Flag("data", "--data-parallel", int, "N", "Devices that share a batch's rows."),
+    Flag("context", "--context", int, "N", "Devices that share each row's sequence."),
+    Flag("expert", "--expert", int, "N", "Devices that share out a mixture's experts."),
     Flag("tensor", "--tensor", int, "N", "Devices that share each layer: tensor parallelism."),
     Flag("stages", "--stages", int, "N", "Pipeline stages."),
     Flag("microbatches", "--microbatches", int, "N", "Micro-batches in each step."),
@@ -25,6 +27,7 @@ _FLAGS = (
         "WHAT",
         "none, optimizer (ZeRO-1) or weights (FSDP with --regather).",
     ),
+    Flag("shard_group", "--shard-group", int, "N", "Devices that share one copy of it: HSDP."),
     Flag("remat", "--remat", str, "WHAT", "Recompute activations: none, selective or full."),
     Flag(
         "schedule",
@@ -49,7 +52,7 @@ _FLAGS = (
         None,
         "Gather sharded weights layer by layer: FSDP, or ZeRO-3.",
     ),
-    Flag("fuse", "--fuse/--no-fuse", bool, None, "Run attention and the loss as fused kernels."),
+    Flag("fuse", "--fuse/--no-fuse", bool, None, "Run attention, experts and the loss as kernels."),
 )
 
 with_pins = group("pins", _FLAGS)

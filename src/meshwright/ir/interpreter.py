@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshwright.frontends.base import is_inexact
+from meshwright.ir.experts import EXPERTS, on_every_token
 from meshwright.ir.graph import Graph, Op, Value, unique
 from meshwright.ir.trace import CUSTOM_CALLS, bind
 
@@ -65,7 +66,11 @@ class Interpreter:
                 continue
             for op in group:
                 args = [self._read(env, value) for value in op.inputs]
-                nested = _NESTED.get(op.name, _call) if op.bodies else None
+                nested = (
+                    _NESTED.get(op.name, _call)
+                    if op.bodies and "dispatch" not in op.params
+                    else None
+                )
                 results = nested(self, op, args) if nested else self.apply(op, args)
                 env.update(zip(op.outputs, results, strict=True))
 
@@ -160,10 +165,11 @@ def _recompute(run: Interpreter, op: Op, args: list[Any]) -> list[Any]:
     return run(op.bodies[0], lax.optimization_barrier(args) if op.params["prevent_cse"] else args)
 
 
-_NESTED = {
+_NESTED: dict[str, Callable[[Interpreter, Op, list[Any]], list[Any]]] = {
     "scan": _scan,
     "cond": _cond,
     "while": _while,
     "custom": _custom,
     "recompute": _recompute,
+    EXPERTS: on_every_token,
 }

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import jax
 from jax.extend.core import Primitive
 
+from meshwright.ir.bodies import reached
 from meshwright.ir.graph import Graph, Op, Scope, Value
 from meshwright.ir.groups import Groups, numbered
 
@@ -50,6 +51,11 @@ class Backbone:
     def ops(self) -> tuple[Op, ...]:
         both = self.graph.reached(self.parameters) & self.graph.reached(self.leaves)
         return tuple(op for op in self.graph.ops if not both.isdisjoint(op.outputs))
+
+    @functools.cached_property
+    def activations(self) -> set[Value]:
+        """The values that depend on both, those in bodies too."""
+        return reached(self.graph, self.parameters) & reached(self.graph, self.leaves)
 
     @functools.cached_property
     def floating(self) -> dict[Value, Op]:

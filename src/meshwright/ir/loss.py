@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from meshwright.ir.experts import EXPERTS
 from meshwright.ir.graph import Graph, Value
 from meshwright.ir.layers import Backbone
 from meshwright.ir.ops.record import Kind
@@ -27,6 +28,13 @@ class LossGraph:
     """Turns the list of `aux` arrays back into what the loss returned."""
     overwritten: frozenset[str] = frozenset()
     """The parameters whose "gradient" is their next value, as float8's scales are."""
+    unrouted: tuple[str, ...] = ()
+    """For each mixture of experts that must run as written, why."""
+
+    @functools.cached_property
+    def routes(self) -> bool:
+        """Whether it routes tokens to experts."""
+        return any(op.name == EXPERTS for op in self.graph.walk())
 
     @functools.cached_property
     def variables(self) -> dict[str, Value]:

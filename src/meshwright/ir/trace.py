@@ -17,18 +17,22 @@ Flat = Callable[..., Sequence[Any]]
 Values = tuple[Value, ...]
 Scopes = tuple[Scope, ...]
 Env = dict[Any, Value]
+Axes = Sequence[tuple[str, int]]
+"""The manual mesh axes, with their sizes, of the `shard_map` under which a graph will run."""
 
 _CALLS = {"jit", "pjit", "call", "closed_call", "core_call", "eval_jaxpr", "composite"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 
 
-def trace(fn: Flat, inputs: Sequence[Any], *, differentiable: bool = False) -> Graph:
+def trace(
+    fn: Flat, inputs: Sequence[Any], *, differentiable: bool = False, axes: Axes = ()
+) -> Graph:
     """Trace a function from arrays to a list of arrays. `inputs` need only shapes and types.
 
     A `differentiable` graph is a model's. It keeps custom derivatives, and drops sharding
     constraints, since a plan decides the layouts.
     """
-    return flatten(_jaxpr(fn, inputs), differentiable=differentiable)
+    return flatten(_jaxpr(fn, inputs, axes), differentiable=differentiable)
 
 
 def flatten(jaxpr: Any, *, differentiable: bool = False) -> Graph:
@@ -36,19 +40,21 @@ def flatten(jaxpr: Any, *, differentiable: bool = False) -> Graph:
     return _Flattener(differentiable, constraints=not differentiable).graph(jaxpr)
 
 
-def differentiate(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> tuple[Graph, Graph]:
+def differentiate(
+    fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], axes: Axes = ()
+) -> tuple[Graph, Graph]:
     """The two passes of reverse-mode differentiation with respect to the inputs at `wrt`.
 
     The forward graph returns the outputs, then the residuals. The backward graph takes the
     residuals, then a cotangent for each floating-point output, and returns the gradients.
     """
-    forward, backward = _vjp_jaxprs(fn, inputs, wrt)
+    forward, backward = _vjp_jaxprs(fn, inputs, wrt, axes)
     return flatten(forward), flatten(backward)
 
 
-def splice(fn: Flat, inputs: Sequence[Value]) -> Graph:
+def splice(fn: Flat, inputs: Sequence[Value], *, differentiable: bool = False) -> Graph:
     """Trace `fn` into operations that read these values of another graph."""
-    graph = trace(fn, inputs)
+    graph = trace(fn, inputs, differentiable=differentiable)
     names = dict(zip(graph.inputs, inputs, strict=True))
     return Graph(tuple(inputs), tuple(substitute(graph.ops, names)), rename(graph.outputs, names))
 
@@ -59,11 +65,14 @@ def bind(primitive: Any, params: Any, args: Sequence[Any]) -> list[Any]:
     return list(result) if primitive.multiple_results else [result]
 
 
-def _jaxpr(fn: Flat, inputs: Sequence[Any]) -> Any:
-    return jax.make_jaxpr(lambda *args: list(fn(*args)))(*(Value.like(x).abstract for x in inputs))
+def _jaxpr(fn: Flat, inputs: Sequence[Any], axes: Axes) -> Any:
+    traced = jax.make_jaxpr(lambda *args: list(fn(*args)), axis_env=axes)
+    return traced(*(Value.like(x).abstract for x in inputs))
 
 
-def _vjp_jaxprs(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> tuple[Any, Any]:
+def _vjp_jaxprs(
+    fn: Flat, inputs: Sequence[Any], wrt: Sequence[int], axes: Axes = ()
+) -> tuple[Any, Any]:
     seen: dict[str, Any] = {}
 
     def forward(*args: Any) -> list[Any]:
@@ -81,7 +90,7 @@ def _vjp_jaxprs(fn: Flat, inputs: Sequence[Any], wrt: Sequence[int]) -> tuple[An
         count = seen["pull"].num_leaves
         return list(seen["pull"].unflatten(args[:count])(list(args[count:])))
 
-    return _jaxpr(forward, inputs), _jaxpr(backward, seen["inputs"])
+    return _jaxpr(forward, inputs, axes), _jaxpr(backward, seen["inputs"], axes)
 
 
 class _Flattener:

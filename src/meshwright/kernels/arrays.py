@@ -1,11 +1,13 @@
 """Arrays whose dims are a formula's factors, and the way to and from the graph's own shapes."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from meshwright.patterns.factors import Factor, Factors, Layout, flat, roots
@@ -37,20 +39,74 @@ class Named(NamedTuple):
         return spread.reshape([math.prod(sizes[dim] for dim in group) for group in groups])
 
 
-def named(array: Any, layout: Layout, mode: str = "edge") -> Named:
-    """An array of the graph. A slice of a factor is padded to the whole, as by `jnp.pad`."""
-    own = flat(layout)
-    array = jnp.asarray(array).reshape([factor.size for factor in own])
+def named(array: Any, layout: Layout, blocks: Sizes | None = None, mode: str = "edge") -> Named:
+    """An array of the graph. A slice of a factor is padded to the whole, as by `jnp.pad`.
+
+    Of the factors in `blocks`, the array has a device's block, which is of the whole already.
+    """
+    own, blocks = flat(layout), blocks or {}
+    array = jnp.asarray(array).reshape([blocks.get(x.root, x.size) for x in own])
     for dim, factor in enumerate(own):
-        array = window(array, dim, -factor.start, factor.root.size, mode)
+        if factor.root not in blocks:
+            array = window(array, dim, -factor.start, factor.root.size, mode)
     return Named(array, roots(layout))
 
 
-def unnamed(array: jax.Array, layout: Layout, shape: Sequence[int]) -> jax.Array:
+def unnamed(array: jax.Array, layout: Layout, shape: Sequence[int], blocks: Sizes) -> jax.Array:
     """The way back, from an array whose dims are `roots(layout)`."""
     for dim, factor in enumerate(flat(layout)):
-        array = window(array, dim, factor.start, factor.size)
+        if factor.root not in blocks:
+            array = window(array, dim, factor.start, factor.size)
     return array.reshape(shape)
+
+
+class Split(NamedTuple):
+    """The factors that some devices split, each in so many parts. None means copies."""
+
+    devices: int
+    parts: Mapping[Factor, int]
+
+    def reaches(self, dims: Factors) -> bool:
+        return not self.parts.keys().isdisjoint(dims)
+
+    def origins(self, factors: Factors, sizes: Sizes) -> np.ndarray:
+        """For each device, where its part of these sizes starts. See `Tile.origin`."""
+        found = np.zeros((self.devices, len(factors) + 1), np.int32)
+        for device, place in enumerate(itertools.product(*map(range, self.parts.values()))):
+            for factor, index in zip(self.parts, place, strict=True):
+                found[device, factors.index(factor)] = index * sizes[factor]
+        return found
+
+
+def dealt(operand: Named, splits: Sequence[Split], padding: str) -> jax.Array:
+    """Each device's part, along new leading dims."""
+    (array, dims), lead = operand, 0
+    for split in splits:
+        for factor, count in split.parts.items():
+            if factor in dims:
+                at, size = lead + dims.index(factor), math.ceil(operand.size(factor) / count)
+                array = window(array, at, 0, size * count, padding)
+                array = array.reshape(*array.shape[:at], count, size, *array.shape[at + 1 :])
+                array = jnp.moveaxis(array, at, lead)
+            else:
+                array = jnp.expand_dims(array, lead)
+            lead += 1
+    counts, own = [n for split in splits for n in split.parts.values()], array.shape[lead:]
+    merged = [math.prod(split.parts.values()) for split in splits]
+    array = jnp.broadcast_to(array, (*counts, *own)).reshape((*merged, *own))
+    return jnp.broadcast_to(array, (*(split.devices for split in splits), *own))
+
+
+def joined(array: jax.Array, dims: Factors, splits: Sequence[Split], sizes: Sizes) -> jax.Array:
+    """The way back from `dealt`, to these sizes."""
+    parts = {factor: n for split in splits for factor, n in split.parts.items()}
+    array = array.reshape(*parts.values(), *array.shape[len(splits) :])
+    for lead, factor in reversed(list(enumerate(parts))):
+        at = lead + dims.index(factor)
+        array = jnp.moveaxis(array, lead, at)
+        array = array.reshape(*array.shape[:at], -1, *array.shape[at + 2 :])
+        array = window(array, at, 0, sizes[factor])
+    return array
 
 
 def window(array: jax.Array, dim: int, start: int, size: int, mode: str = "edge") -> jax.Array:

@@ -18,6 +18,27 @@ from meshwright.patterns.formula import Formula, Node, ancestors
 
 
 @dataclasses.dataclass(frozen=True)
+class Stripes:
+    """Queries dealt out in turn: device `r` has entries `r`, `r + devices`... of every block."""
+
+    length: int
+    block: int
+    devices: int
+
+    @property
+    def count(self) -> int:
+        """How many a device has, with padding."""
+        return self.block + -self.block % self.devices
+
+    def position(self, number: Any) -> Any:
+        """That of a query, numbered device by device. Padding repeats the one before it."""
+        device, own = divmod(number, self.count)
+        block, turn = divmod(own, self.count // self.devices)
+        entry = (turn * self.devices + device).clip(max=self.block - 1)
+        return (block * self.block + entry).clip(max=self.length - 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class Share:
     """What one device has of a formula."""
 
@@ -29,6 +50,7 @@ class Share:
     """How many devices those have."""
     rows: tuple[int, int] = (1, 1)
     """The rows of a replica, and those of the micro-batch for which random numbers are drawn."""
+    stripes: Stripes | None = None
 
     def ordered(self, dims: Sequence[Factor]) -> Factors:
         return tuple(factor for factor in self.formula.factors if factor in dims)
@@ -53,10 +75,13 @@ class Tile:
         """The positions along a dim of the graph that is made of these factors."""
         own = flat((tuple(dim),))
         dims, total = tuple(factor.root for factor in own), jnp.int32(0)
-        for at, factor in enumerate(own):
+        for index, factor in enumerate(own):
             start = self.origin[self.share.formula.factors.index(factor.root)] - factor.start
-            counted = lax.broadcasted_iota(np.int32, [self.sizes[x] for x in dims], at)
-            total = total * factor.size + counted + start
+            counted = lax.broadcasted_iota(np.int32, [self.sizes[x] for x in dims], index)
+            at = counted + start
+            if self.share.stripes and factor.root is self.share.formula.query:
+                at = self.share.stripes.position(at + factor.start) - factor.start
+            total = total * factor.size + at
         return Named(total, dims)
 
     def elementwise(self, fn: Callable[..., Any], *args: Named) -> Named:

@@ -17,7 +17,7 @@ from meshwright.ir.layers import ATTENDED
 from meshwright.ir.trace import splice
 from meshwright.kernels import sizes
 from meshwright.kernels.arrays import Named, Sizes
-from meshwright.kernels.evaluate import Share
+from meshwright.kernels.evaluate import Share, Stripes
 from meshwright.kernels.library import library_for
 from meshwright.kernels.standard import LibraryCall
 from meshwright.kernels.tiles import Arrays, ByIndex, Given, Sweep
@@ -38,10 +38,22 @@ class Kernel:
     """Without one, it runs in tiles."""
     refusal: str | None = None
     """Why the target's library does not take it."""
+    stripes: Stripes | None = None
 
     @functools.cached_property
     def sight(self) -> Sight | None:
-        return sight_of(self.formula) if self.formula.kind == ATTENTION else None
+        """With stripes, all devices run one program, so each looks as far as any of them must."""
+        sight = sight_of(self.formula) if self.formula.kind == ATTENTION else None
+        if sight is None or (stripes := self.stripes) is None:
+            return sight
+        at = stripes.position(np.arange(stripes.devices * stripes.count)).reshape(-1, stripes.count)
+        return dataclasses.replace(sight, first=sight.first[at].min(0), stop=sight.stop[at].max(0))
+
+    def striped(self, stripes: Stripes) -> "Kernel":
+        """For a device's stripe of the queries."""
+        return dataclasses.replace(
+            self, library=self.library and self.library.with_queries(stripes.count), stripes=stripes
+        )
 
     def tiling(self, own: Sizes | None = None) -> sizes.Tiling:
         """For a device that has these sizes, and by default all."""

@@ -54,6 +54,12 @@ class LibraryCall:
             raise Unusual(reason)
         return cls(formula, standard, library, call)
 
+    def with_queries(self, count: int) -> "LibraryCall | None":
+        """For some of the queries, if the library takes that. Their band becomes a mask."""
+        masked = self.call.masked or self.call.limits != (None, None)
+        call = dataclasses.replace(self.call, queries=count, band=(None, None), masked=masked)
+        return None if self.library.refusal(call) else dataclasses.replace(self, call=call)
+
     @property
     def computed(self) -> float:
         """The part of the scores that is not skipped."""

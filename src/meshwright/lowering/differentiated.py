@@ -27,15 +27,16 @@ from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.data.prefetch import prefetched
 from meshwright.parallel.data.row_slices import RowSlice
 from meshwright.parallel.pipeline.pieces import Part, Piece
+from meshwright.sharding.axes import POOL
 
 Half = Literal["whole", "inputs", "weights"]
 """A backward pass, or either half of one."""
 
 
-def body_lowering(step: Step, group: Group, mesh: Mesh, replica: jax.Array | int) -> Lowering:
-    """How the operations of a group's body run on one replica."""
-    rows = RowSlice(group, step.microbatches.rows(group), replica)
-    return Lowering(mesh, step.target, rows, step.microbatches.manual)
+def body_lowering(step: Step, group: Group, mesh: Mesh, device: jax.Array | int) -> Lowering:
+    """How the operations of a group's body run on the device with this number in the pool."""
+    rows = RowSlice(group, step.microbatches.rows(group))
+    return Lowering(mesh, step.target, rows, step.microbatches.manual).on(device)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,11 +112,13 @@ class Differentiated:
             return [x if value in self.active else lax.stop_gradient(x) for value, x in pairs]
 
         index = {value: i for i, value in enumerate(inputs)}
+        manual = POOL.on(self.mesh).names if self.step.microbatches.manual else ()
+        axes = [(name, self.mesh.shape[name]) for name in manual]
         if self.active:
             wrt = [index[value] for value in (*self.returned, *self.trained.values())]
-            primal, pullback = differentiate(function, inputs, wrt)
+            primal, pullback = differentiate(function, inputs, wrt, axes)
         else:
-            primal, pullback = trace(function, inputs), trace(list, [])
+            primal, pullback = trace(function, inputs, axes=axes), trace(list, [])
         return Passes(primal, pullback, len(graph.outputs), len(fixed), len(self.returned))
 
     def _run(self, graph: Graph, args: Sequence[Any], first_source: int) -> list[jax.Array]:

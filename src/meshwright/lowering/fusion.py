@@ -57,8 +57,8 @@ def fused_loss(loss: LossGraph, target: Target) -> Recognised:
     )
 
 
-def with_expected_cotangents(graph: Graph, trained: Collection[Value], loss: Graph) -> Graph:
-    """Give each cross-entropy its results' cotangents, where they do not depend on the model.
+def with_expected_cotangents(graph: Graph, unknown: Collection[Value], loss: Graph) -> Graph:
+    """Give each cross-entropy its results' cotangents, where they follow from nothing `unknown`.
 
     They follow its operands, and `params["expected"]` says whose they are. `loss` computes the loss
     from values of `graph`, up to a factor.
@@ -66,7 +66,7 @@ def with_expected_cotangents(graph: Graph, trained: Collection[Value], loss: Gra
     fused = [op for op in graph.ops if op.name == CROSS_ENTROPY and op.params["kernel"].wrt]
     if not fused:
         return graph
-    unknown, ops = graph.reached(trained), list(graph.ops)
+    varying, ops = graph.reached(unknown), list(graph.ops)
     marked = any(value.row_dim is not None for value in graph.inputs)
     for op in fused:
         floats = [value for value in op.outputs if is_inexact(value)]
@@ -74,7 +74,7 @@ def with_expected_cotangents(graph: Graph, trained: Collection[Value], loss: Gra
         narrow = any(value.dtype == jnp.float16 for value in op.inputs)
         if narrow or (marked and any(value.row_dim is None for value in floats)):
             continue
-        if (found := _cotangents(graph, loss, floats)) and unknown.isdisjoint(found.read()):
+        if (found := _cotangents(graph, loss, floats)) and varying.isdisjoint(found.read()):
             dims, expected = op.params["dims"], tuple(map(op.outputs.index, floats))
             labels = (*dims.inputs, *(dims.outputs[i] for i in expected))
             params = {**op.params, "expected": expected, "dims": Dims(labels, dims.outputs)}
@@ -90,8 +90,8 @@ def _cotangents(graph: Graph, loss: Graph, values: Sequence[Value]) -> Graph | N
     others = [value for value in (*graph.inputs, *graph.producers()) if value not in after]
     rest = without_unread(extract(whole, [*values, *others], loss.outputs))
     free = rest.read() - {*rest.inputs, *rest.producers()}
-    opaque = any("kernel" in op.params for op in rest.walk()) or not all(v.constant for v in free)
-    if opaque or after.isdisjoint(loss.outputs):
+    opaque = any(op.primitive is None and not op.bodies for op in rest.walk())
+    if opaque or not all(value.constant for value in free) or after.isdisjoint(loss.outputs):
         return None
     inputs = unique([*values, *rest.inputs])
     run = Interpreter().function(Graph(tuple(inputs), rest.ops, rest.outputs))

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
+from meshwright.ir.experts import EXPERTS
 from meshwright.ir.graph import Graph, Op, Scope
 from meshwright.ir.layers import is_attended, scoped_body
 from meshwright.ir.ops.record import Kind
@@ -23,7 +24,7 @@ def _can_be_lean(op: Op) -> bool:
     if op.name != "scan" or op.scopes or op.effect or op.params.get("written_out"):
         return False
     # `jax.checkpoint` would run a `while` again, whatever its policy.
-    return not any(inner.name.endswith("while") for inner in op.bodies[0].walk())
+    return not any(inner.name.endswith(("while", EXPERTS)) for inner in op.bodies[0].walk())
 
 
 def _is_costly(primitive: Primitive, *inputs: Any, **params: Any) -> bool:

@@ -21,13 +21,16 @@ from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
 from meshwright.ir.ops.table import is_unknown
 from meshwright.ir.trace import bind
+from meshwright.lowering.experts import run_experts
 from meshwright.lowering.kernels import run_kernel
+from meshwright.parallel.context.draws import own_bits
 from meshwright.parallel.data.gathers import GATHER, traced_gather
 from meshwright.parallel.data.partial_sums import lengthened, wide
 from meshwright.parallel.data.reduction import manual_axes
 from meshwright.parallel.data.row_slices import RowSlice
+from meshwright.parallel.spmd.collectives import BLOCK_OPS, Place
 from meshwright.parallel.tensor.collectives import COLLECTIVES, TensorAxis
-from meshwright.sharding.axes import ROWS, TENSOR
+from meshwright.sharding.axes import CONTEXT, EXPERT, ROWS, TENSOR, Role
 
 # The operations that meet weights, where XLA might otherwise follow a weight's layout.
 _MEETS_WEIGHTS = ("dot_general", "conv_general_dilated", "gather")
@@ -45,23 +48,43 @@ class Lowering:
     manual: bool = False
     """Whether it runs under `shard_map`. Otherwise XLA is asked to split its rows."""
 
+    device: Any = 0
+    """Its number in the pool."""
+
+    def on(self, device: Any) -> "Lowering":
+        assert self.window is not None
+        index = ROWS.index(self.mesh, device) if self.manual else 0
+        window = dataclasses.replace(self.window, index=index)
+        return dataclasses.replace(self, window=window, device=device)
+
     def interpreter(self, constants: Mapping[int, Any]) -> Interpreter:
         if (window := self.window) is None:
             return Interpreter(self, constants)
-
-        def at(index: Any) -> Interpreter:
-            moved = dataclasses.replace(window, index=index)
-            return dataclasses.replace(self, window=moved).interpreter(constants)
-
-        if not isinstance(window.index, jax.Array):
+        if not isinstance(self.device, jax.Array):
             return Interpreter(self, constants, window.real_gradient)
-        return Interpreter(self, constants, window.real_gradient, window.index, at)
+
+        def at(device: Any) -> Interpreter:
+            return self.on(device).interpreter(constants)
+
+        return Interpreter(self, constants, window.real_gradient, self.device, at)
+
+    def _place(self, role: Role) -> Place:
+        index = role.index(self.mesh, self.device) if role.size(self.mesh) > 1 else 0
+        widens = self.target.platform == "cpu" and TENSOR.size(self.mesh) > 1
+        return Place(role.on(self.mesh).names, index, widens)
 
     def __call__(self, op: Op, args: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if op.name == GATHER.name:
             return [traced_gather(op.params["gather"], args[0])]
         if "kernel" in op.params and self.window:
-            return run_kernel(op, args, self.mesh, self.manual, self.window)
+            return run_kernel(op, args, self.mesh, self.manual, self.window, self._place(CONTEXT))
+        if "dispatch" in op.params:
+            expert = Interpreter(dataclasses.replace(self, window=None, device=0))
+            return [run_experts(op, args, expert, self._place(EXPERT))]
+        if op.name in BLOCK_OPS:
+            return [BLOCK_OPS[op.name](self._place(op.params["role"]), op, jnp.asarray(args[0]))]
+        if op.name == "own_bits" and self.window:
+            return [own_bits(op, args[0], self.window, self._place(CONTEXT))]
         if op.name in COLLECTIVES:
             return TensorAxis(self.mesh, self.manual, self._apply).run(op, args)
         if self.manual and TENSOR.size(self.mesh) > 1 and (op.effect or is_unknown(op)):
@@ -112,7 +135,7 @@ def split_rows(array: jax.Array, dim: int | None, mesh: Mesh) -> Any:
     """Ask for rows to be split over the data axis, leaving the other dims to XLA."""
     if dim is None or ROWS.size(mesh) == 1:
         return array
-    spec = P(*(ROWS.names if i == dim else P.UNCONSTRAINED for i in range(array.ndim)))
+    spec = P(*(ROWS.on(mesh).names if i == dim else P.UNCONSTRAINED for i in range(array.ndim)))
     return lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
@@ -185,8 +208,8 @@ def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array
     result = jax.shard_map(
         convolve,
         mesh=mesh,
-        in_specs=(ROWS.spec(None if grouped else rows), P()),
-        out_specs=ROWS.spec(None if grouped else made),
+        in_specs=(ROWS.on(mesh).spec(None if grouped else rows), P()),
+        out_specs=ROWS.on(mesh).spec(None if grouped else made),
         axis_names=manual_axes(mesh),
         check_vma=False,
     )(images, kernel)

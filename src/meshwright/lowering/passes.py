@@ -1,6 +1,7 @@
 """The passes of lowering, in order: from a micro-batch's body to the graphs that stages run."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 from meshwright.hardware.targets import Target
@@ -12,15 +13,19 @@ from meshwright.ir.loss import LossGraph
 from meshwright.lowering.fusion import fuse, with_expected_cotangents
 from meshwright.lowering.loops import with_lean_loops
 from meshwright.lowering.microbatches import MicrobatchProgram
+from meshwright.parallel.context.sequence import SequenceSplit
 from meshwright.parallel.data.gathers import Shard, with_gathers
+from meshwright.parallel.data.interacting import for_one_replica
 from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.data.reduction import shard_spec
+from meshwright.parallel.expert.dispatch import with_dispatch
 from meshwright.parallel.pipeline.pieces import Part, Piece, uncut
 from meshwright.parallel.pipeline.staging import Staging, schedule_of
 from meshwright.parallel.state import StateSharding
 from meshwright.parallel.tensor.layouts import find_features
 from meshwright.parallel.tensor.partition import partition
 from meshwright.parallel.tensor.propagation import Propagation
+from meshwright.patterns.fusing import recognise
 from meshwright.plans.settings import Settings
 from meshwright.schedules import Schedule
 from meshwright.sharding.layouts import shard_shape
@@ -49,6 +54,15 @@ class Decisions:
         return schedule_of(self.plan, self.microbatches.count)
 
 
+def split_interacting_rows(step: Decisions, piece: Piece, group: Group) -> Sequence[Piece]:
+    """Where replicas must see each other's rows and still run by hand, each gets its own graph."""
+    rows = step.microbatches
+    if not rows.partitioned:
+        return [piece]
+    sums = rows.split.partial_sums
+    return _with(piece, for_one_replica(step.loss, piece.graph, sums, group, rows.replicas))
+
+
 def fuse_kernels(step: Decisions, piece: Piece) -> Sequence[Piece]:
     """Attention and a linear cross-entropy become single operations, each with its kernel."""
     if not step.plan.fuse:
@@ -57,6 +71,7 @@ def fuse_kernels(step: Decisions, piece: Piece) -> Sequence[Piece]:
     trained = [piece.held[Part(path)] for path in step.task.trained] if step.train else []
     pairs = zip(step.loss.leaves, backbone.leaves, strict=True)
     scale = max((whole.size / (own.size or 1) for whole, own in pairs), default=1)
+    scale = math.inf if step.plan.context > 1 else scale  # However small, a kernel splits better.
 
     def is_uncut(op: Op) -> bool:
         """Whether one piece has all of its parameters, unlike a head that is cut from its bias."""
@@ -69,9 +84,27 @@ def fuse_kernels(step: Decisions, piece: Piece) -> Sequence[Piece]:
     fused = fuse(graph, trained, step.target, scale, is_uncut).graph
     if fused is graph or not step.train:
         return _with(piece, fused)
-    return _with(
-        piece, with_expected_cotangents(fused, trained, step.microbatches.split.joined(fused))
-    )
+    split = step.microbatches.split
+    # In a second pass the loss's derivative is that at the whole batch's sums, not at these shares.
+    shares = fused.outputs[: len(split.partial_sums)] if split.two_pass else ()
+    return _with(piece, with_expected_cotangents(fused, [*trained, *shares], split.joined(fused)))
+
+
+def split_sequences(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """Context parallelism: the graph for one block of each row's sequence."""
+    if step.plan.context == 1:
+        return [piece]
+    findings = () if step.plan.fuse else recognise(piece.graph, lambda op: None).findings
+    found = SequenceSplit(step.loss.backbone(piece.graph), findings, step.plan.context)
+    return _with(piece, found.partitioned(len(piece.results)))
+
+
+def route_experts(step: Decisions, piece: Piece) -> Sequence[Piece]:
+    """Each mixture gets the sizes in which its tokens travel, and in which its experts run."""
+    if not (step.microbatches.manual or step.plan.data == 1):
+        return [piece]
+    trained = [piece.held[Part(path)] for path in step.task.trained] if step.train else []
+    return _with(piece, with_dispatch(piece.graph, trained, step.plan.expert, step.target.platform))
 
 
 def split_tensors(step: Decisions, piece: Piece) -> Sequence[Piece]:
@@ -82,7 +115,7 @@ def split_tensors(step: Decisions, piece: Piece) -> Sequence[Piece]:
     given = {value: dims[part.path] for part, value in piece.held.items() if part.path in dims}
     features = find_features(step.loss, piece.graph)
     found = Propagation(features, given, plan.tensor, plan.sequence_parallel)
-    return _with(piece, partition(found, by_hand=step.microbatches.copies == plan.data))
+    return _with(piece, partition(found, by_hand=step.microbatches.manual or plan.data == 1))
 
 
 def cut_and_recompute(step: Decisions, piece: Piece) -> Sequence[Piece]:
@@ -94,11 +127,11 @@ def cut_and_recompute(step: Decisions, piece: Piece) -> Sequence[Piece]:
 
 
 def gather_weights(step: Decisions, piece: Piece) -> Sequence[Piece]:
-    """FSDP: the piece takes shards, and each layer gathers its own."""
+    """FSDP and experts: the piece takes shards, and each layer gathers its own."""
     sharding, shards = step.sharding, {}
     for part, value in piece.held.items():
-        if (kind := sharding.regathered.get(part.path)) is not None:
-            spec = sharding.variables[part.path]
+        if (kind := sharding.in_shards.get(part.path)) is not None:
+            spec = sharding.taken[part.path]
             own = shard_shape(shard_spec(spec), value.shape, sharding.axes)
             shard = Value(own if step.microbatches.manual else value.shape, value.dtype)
             shards[value] = Shard(shard, spec, kind.layer_dim)
@@ -106,7 +139,8 @@ def gather_weights(step: Decisions, piece: Piece) -> Sequence[Piece]:
         return [piece]
     paths = {v: part.path for part, v in piece.held.items() if part.path in step.loss.parameters}
     backbone = Backbone(piece.graph, paths, piece.graph.inputs[len(piece.parts) :])
-    return _with(piece, with_gathers(backbone, shards))
+    axes = sharding.axes if step.microbatches.manual else None
+    return _with(piece, with_gathers(backbone, shards, axes))
 
 
 def hoist_casts(step: Decisions, piece: Piece) -> Sequence[Piece]:
@@ -141,6 +175,8 @@ def trim_loops(step: Decisions, piece: Piece) -> Sequence[Piece]:
 
 PASSES: Sequence[Callable[[Decisions, Piece], Sequence[Piece]]] = (
     fuse_kernels,
+    split_sequences,
+    route_experts,
     split_tensors,
     cut_and_recompute,
     gather_weights,
@@ -150,9 +186,9 @@ PASSES: Sequence[Callable[[Decisions, Piece], Sequence[Piece]]] = (
 )
 
 
-def lower_body(step: Decisions, group: Group) -> list[Piece]:
+def lower_body(step: Decisions, group: Group) -> Sequence[Piece]:
     """Run every pass on the body of a group's micro-batches."""
-    pieces = [uncut(step.loss, step.microbatches.body(group))]
+    pieces = split_interacting_rows(step, uncut(step.loss, step.microbatches.body(group)), group)
     for each in PASSES:
         pieces = [new for piece in pieces for new in each(step, piece)]
     return pieces

@@ -13,13 +13,15 @@ from meshwright.hardware.targets import Target
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.lowering.microbatches import divide
 from meshwright.lowering.passes import Decisions, lower_body
+from meshwright.parallel.context.sequence import require_attention
 from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.pipeline.pieces import Piece
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.state import state_sharding
 from meshwright.parallel.tensor.layouts import TensorSplit, tensor_split
+from meshwright.patterns.fusing import Finding, recognise
 from meshwright.plans.settings import Settings
-from meshwright.task import TracedTask
+from meshwright.task import TracedTask, per_task
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +46,10 @@ class Step(Decisions):
         XLA combines small collectives on accelerators, but not between CPU processes. Arrays that
         are split over the tensor axis cannot be joined for free.
         """
-        crosses = self.target.platform == "cpu" and self.plan.data > self.target.host_devices
+        crosses = (
+            self.target.platform == "cpu"
+            and self.plan.devices // self.plan.stages > self.target.host_devices
+        )
         return crosses and self.plan.tensor == 1
 
     def unrolls(self, group: Group) -> bool:
@@ -54,6 +59,12 @@ class Step(Decisions):
         """
         ops = self.pieces[group][0].graph.ops if self.target.platform == "cpu" else ()
         return self.train and any(op.name == "conv_general_dilated" for op in ops)
+
+
+@per_task
+def findings_of(task: TracedTask) -> Sequence[Finding]:
+    """The attention and the cross-entropies of the example's loss, as it is written."""
+    return recognise(task.loss_graph(task.example, True).graph, lambda op: None).findings
 
 
 def lower(
@@ -68,6 +79,9 @@ def lower(
 
     By default it trains on a batch like the example, in the plan's micro-batches.
     """
+    task, _ = task.under(plan.fuse), plan.axes
+    if plan.context > 1:
+        require_attention(findings_of(task), plan.context)
     analysis = analysis or task.analysis(task.example, True)
-    rows = divide(analysis, microbatches or plan.microbatches, plan.data)
+    rows = divide(analysis, microbatches or plan.microbatches, plan)
     return Step(task, plan, target, train, state_sharding(task, plan), staging(task, plan), rows)

@@ -3,9 +3,12 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from meshwright.lowering.step import findings_of
+from meshwright.parallel.context.sequence import sequence_length
+from meshwright.parallel.expert.weights import expert_degrees
 from meshwright.planner.estimate.workload import Workload
 from meshwright.planner.review import example_analysis
 from meshwright.plans.settings import CHOICES
@@ -15,6 +18,9 @@ from meshwright.sharding.axes import TENSOR
 
 _CHUNKS = (2, 3, 4, 6, 8)
 _SCHEDULES = sorted(NAMES, key=lambda name: name == "gpipe")  # GPipe holds the most.
+
+# A sequence is split only into long blocks, unless there are more devices than rows.
+_LONG_BLOCK, _SHORTEST_BLOCK = 8192, 256
 
 
 class Choice(NamedTuple):
@@ -31,10 +37,13 @@ class Choice(NamedTuple):
     remat: str
     sequence_parallel: bool
     fuse: bool
+    context: int = 1
+    expert: int = 1
+    shard_group: int | None = None
 
     @property
     def devices(self) -> int:
-        return self.data * self.tensor * self.stages
+        return self.data * self.context * self.tensor * self.stages
 
     @property
     def complexity(self) -> tuple[int, ...]:
@@ -42,12 +51,15 @@ class Choice(NamedTuple):
         return (
             self.stages,
             self.tensor,
+            self.context,
+            self.expert,
             self.microbatches < self.stages,
             self.chunks,
             _SCHEDULES.index(self.schedule) if isinstance(self.schedule, str) else 0,
             CHOICES["remat"].index(self.remat),
             CHOICES["shard"].index(self.shard),
             self.regather,
+            self.shard_group is not None,
             self.sequence_parallel,
             self.microbatches,
         )
@@ -63,34 +75,55 @@ class Space:
     tensors: range
     pieces: int
     """The most pieces."""
+    contexts: Callable[[int, int], bool]
+    """Whether a context degree is worth a look, given the size of the pool."""
+    experts: Sequence[int]
+    host: int
+    """The devices that share fast links."""
     whole_batch: bool
     """Whether the batch stays one micro-batch."""
     fuse: bool
     frugal: bool = False
     """Whether to offer only the settings that need the least memory."""
 
-    def degrees(self) -> list[tuple[int, int, int]]:
-        """Each `(data, tensor, stages)`."""
+    def degrees(self) -> list[tuple[int, int, int, int]]:
+        """Each `(data, context, tensor, stages)`."""
         pins, found = self.pins, []
         tensors = [t for t in divisors(self.devices) if t in self.tensors]
         for tensor in self._either("tensor", tensors):
             possible = [n for n in divisors(self.devices // tensor) if n <= self.pieces]
             for stages in self._either("stages", possible):
-                data, rest = divmod(self.devices, tensor * stages)
-                if not rest and data == pins.get("data", data):
-                    found.append((data, tensor, stages))
+                pool, rest = divmod(self.devices, tensor * stages)
+                if rest or pool % pins.get("shard_group", 1) or pool % pins.get("expert", 1):
+                    continue
+                contexts = [n for n in divisors(pool) if n == 1 or self.contexts(n, pool)]
+                for context in self._either("context", contexts):
+                    data, rest = divmod(pool, context)
+                    if not rest and data == pins.get("data", data):
+                        found.append((data, context, tensor, stages))
         return found
 
     def choices(self) -> Iterator[Choice]:
-        for data, tensor, stages in self.degrees():
+        for data, context, tensor, stages in self.degrees():
             sequence = self._either("sequence_parallel", [False, True][: 1 + (tensor > 1)])
             remats = self._either("remat", CHOICES["remat"])
-            shards = self._shards(data)
+            states = list(self._states(data * context, tensor))
             for count in self._either("microbatches", self._counts(data)):
                 orders = self._schedules(stages, count)[: 1 if self.frugal else None]
-                options = (orders, shards, remats, sequence, [self.fuse])
-                for order, shard, *rest in itertools.product(*options):
-                    yield Choice(data, tensor, stages, count, *order, *shard, *rest)
+                for order, state, *rest in itertools.product(orders, states, remats, sequence):
+                    shard, regather, *groups = state
+                    first = data, tensor, stages, count, *order, shard, regather, *rest
+                    yield Choice._make([*first, self.fuse, context, *groups])
+
+    def _states(self, pool: int, tensor: int) -> Iterator[tuple[str, bool, int, int | None]]:
+        """Each `(shard, regather, expert, shard_group)`. HSDP pays only where weights travel."""
+        near = math.gcd(pool, max(self.host // tensor, 1))
+        for shard, regather in self._shards(self.pins.get("shard_group", pool)):
+            hybrid = regather and 1 < near < pool and not self.frugal
+            for group in self._either("shard_group", [None, near][: 1 + hybrid]):
+                for expert in self._either("expert", self.experts):
+                    if (group or pool) % expert == 0:
+                        yield shard, regather, expert, group
 
     def _either(self, name: str, free: Sequence[Any]) -> Sequence[Any]:
         if name in self.pins:
@@ -106,11 +139,11 @@ class Space:
         powers = (2**i for i in range(each.bit_length()))
         return sorted({*even, *(n for n in powers if not any(n / 2 < x < 2 * n for x in even))})
 
-    def _shards(self, data: int) -> list[tuple[str, bool]]:
+    def _shards(self, group: int) -> list[tuple[str, bool]]:
         every = [("none", False), ("optimizer", False), ("weights", False), ("weights", True)]
         pins = self.pins
         pinned = [x for x in every if x == (pins.get("shard", x[0]), pins.get("regather", x[1]))]
-        if data == 1:
+        if group == 1:
             return pinned[:1]
         # Weights that are gathered for a whole step take more memory than replicated ones.
         return [x for x in pinned if x != ("weights", False) or "shard" in self.pins]
@@ -130,7 +163,12 @@ class Space:
 
 
 def spaces(
-    load: Workload, pins: Mapping[str, Any], devices: int, widest: int, any_count: bool = False
+    load: Workload,
+    pins: Mapping[str, Any],
+    devices: int,
+    host: int,
+    widest: int,
+    any_count: bool = False,
 ) -> Iterator[Space]:
     """Where to search, in order: each only if nothing in those before it works.
 
@@ -139,20 +177,29 @@ def spaces(
     task, analysis = load.task, example_analysis(load.task)
     specs = (*pins.get("layouts", {}).values(), *task.abstract_model.layouts.values())
     asked = any(map(TENSOR.splits, specs))
-    usual = range(1 + asked, widest + 1), len(load.chain.layers)
-    every = range(1, devices + 1), len(load.chain.places)
+    length, rows = sequence_length(load.findings or findings_of(task)), task.example.rows
+
+    def usual_context(context: int, pool: int) -> bool:
+        idle = pool // context >= rows and length // context >= _SHORTEST_BLOCK
+        return idle or length // context >= _LONG_BLOCK
+
+    usual = range(1 + asked, widest + 1), len(load.chain.layers), usual_context
+    every = range(1, devices + 1), len(load.chain.places), lambda n, _: n <= length
     free = "microbatches" not in pins and pins.get("stages", 1) == 1 and not any_count
-    for tensors, pieces in (usual, every):
+    for tensors, pieces, contexts in (usual, every):
         space = Space(
             pins=pins,
             devices=devices,
-            rows=task.example.rows,
+            rows=rows,
             tensors=tensors,
             pieces=pieces,
+            contexts=contexts,
+            experts=expert_degrees(task) if load.fuse else [1],
+            host=host,
             fuse=load.fuse,
-            whole_batch=bool(analysis.reason or analysis.feedback),
+            whole_batch=bool(analysis.keeps_whole),
         )
-        if free and analysis.reason is None and analysis.whole.ordered:
+        if free and analysis.exact and analysis.inexact is None and analysis.whole.ordered:
             yield dataclasses.replace(space, pieces=1, whole_batch=True)
         yield space
 

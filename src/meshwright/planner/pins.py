@@ -7,8 +7,9 @@ from typing import Any
 from meshwright import schedules
 from meshwright.errors import Error, nearest, whole_number
 from meshwright.plans.settings import SETTINGS, check_setting
+from meshwright.sharding.axes import axis_sizes
 
-DEGREES = ("data", "tensor", "stages")
+DEGREES = ("data", "context", "tensor", "stages")
 
 
 class _UnknownPinError(Error, TypeError):
@@ -35,9 +36,12 @@ def read_pins(given: Mapping[str, Any], devices: int, rows: int) -> dict[str, An
     if pins.get("regather") and pins.setdefault("shard", "weights") != "weights":
         raise Error(f"regather=True needs shard='weights', not '{pins['shard']}'. Change either.")
     _follow_pipeline_pins(pins, devices)
-    _check_degrees({name: pins[name] for name in DEGREES if name in pins}, devices)
+    if "data" in pins and "tensor" in pins:  # The other devices are stages.
+        pins.setdefault("context", 1)
+    _check_degrees({name: pins[name] for name in DEGREES if name in pins}, given, devices)
     if "data" in pins and "tensor" in pins:
-        pins.setdefault("stages", devices // (pins["data"] * pins["tensor"]))
+        pins.setdefault("stages", devices // (pins["data"] * pins["context"] * pins["tensor"]))
+    _check_groups(pins, devices)
     return pins
 
 
@@ -54,7 +58,7 @@ def _follow_pipeline_pins(pins: dict[str, Any], devices: int) -> None:
     if "cuts" in pins:
         pieces = len(pins["cuts"]) + 1
         if "stages" not in pins:
-            room = devices // (pins.get("data", 1) * pins.get("tensor", 1))
+            room = devices // math.prod(pins.get(name, 1) for name in DEGREES)
             fitting = pieces // pins["chunks"] if "chunks" in pins else math.gcd(pieces, room)
             pins["stages"] = max(fitting, 1)
         pins.setdefault("chunks", max(pieces // pins["stages"], 1))
@@ -62,13 +66,22 @@ def _follow_pipeline_pins(pins: dict[str, Any], devices: int) -> None:
         pins.setdefault("schedule", "interleaved")
 
 
-def _check_degrees(degrees: Mapping[str, int], devices: int) -> None:
-    product = math.prod(degrees.values())
-    if devices % product or (len(degrees) == len(DEGREES) and product != devices):
-        pinned = ", ".join(f"{name}={value}" for name, value in degrees.items())
+def _check_degrees(degrees: Mapping[str, int], given: Mapping[str, Any], devices: int) -> None:
+    product, all_pinned = math.prod(degrees.values()), len(degrees) == len(DEGREES)
+    if devices % product or (all_pinned and product != devices):
+        shown = [name for name in DEGREES if name != "context" or given.get(name)]
+        pinned = ", ".join(f"{name}={degrees[name]}" for name in shown if name in degrees)
         raise Error(
-            f"{pinned} takes {'' if len(degrees) == len(DEGREES) else 'a multiple of '}{product} "
-            f"devices, and there {'is' if devices == 1 else 'are'} {devices}.\nChoose data, tensor "
-            f"and stages whose product is {devices}, or plan for another mw.Cluster. To simulate "
+            f"{pinned} takes {'' if all_pinned else 'a multiple of '}{product} devices, and there "
+            f"{'is' if devices == 1 else 'are'} {devices}.\nChoose {', '.join(shown[:-1])} and "
+            f"stages whose product is {devices}, or plan for another mw.Cluster. To simulate "
             f"devices, call mw.initialize(cpu_devices={product}) first."
         )
+
+
+def _check_groups(pins: Mapping[str, Any], devices: int) -> None:
+    """`shard_group` and `expert` must divide the largest pool that the other pins leave."""
+    context = pins.get("context", 1)
+    pool = devices // (pins.get("tensor", 1) * pins.get("stages", 1))
+    data = pins.get("data", pool // context)
+    axis_sizes(data, 1, context, pins.get("shard_group"), pins.get("expert", 1))

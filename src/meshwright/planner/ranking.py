@@ -140,13 +140,14 @@ class Ranking:
         return found
 
 
-def _degrees(choice: Choice) -> tuple[int, int, int]:
-    return choice.data, choice.tensor, choice.stages
+def _degrees(choice: Choice) -> tuple[int, ...]:
+    return choice.data, choice.context, choice.tensor, choice.stages, choice.expert
 
 
 def _unpipelined(choice: Choice) -> Choice:
     """The choice with the same work for a micro-batch, and no cuts to find."""
-    return choice._replace(stages=1, schedule="1f1b", chunks=1, shard="none", regather=False)
+    whole = choice._replace(shard="none", regather=False, shard_group=None)
+    return whole._replace(stages=1, schedule="1f1b", chunks=1)
 
 
 def _all_but_count(choice: Choice) -> Choice:

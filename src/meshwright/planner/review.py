@@ -83,17 +83,31 @@ def _stage_notes(step: Step) -> list[str]:
     return notes
 
 
+def _outcome(analysis: BatchAnalysis, count: int) -> str:
+    if count == 1:
+        whole = "The" if analysis.two_pass or not analysis.exact else "So the"
+        return f"{whole} batch stays whole (microbatches=1), and data parallelism sees all of it."
+    if analysis.two_pass:
+        return (
+            f"They do so only at the end, so microbatches={count} is exact, at the price of a "
+            "second forward pass. Task(exact=False) averages over the micro-batches instead."
+        )
+    if not analysis.exact:
+        return (
+            f"With exact=False, each of the {count} micro-batches computes those terms for its "
+            "own rows, and they are averaged."
+        )
+    return (
+        f"With microbatches={count} the loss is the row-weighted mean of the micro-batches' "
+        "losses, which is not the whole batch's. Use microbatches=1 for that."
+    )
+
+
 def _row_notes(step: Step) -> list[str]:
     notes, task, plan = [], step.task, step.plan
     rows, count = task.example.rows, plan.microbatches
-    if reason := example_analysis(task).reason:
-        outcome = (
-            "So the batch stays whole (microbatches=1), and data parallelism sees all of it."
-            if count == 1
-            else f"With microbatches={count} the loss is the row-weighted mean of the "
-            "micro-batches' losses, which is not the whole batch's. Use microbatches=1 for that."
-        )
-        notes.append(f"The rows interact: {reason}. {outcome}")
+    if (analysis := example_analysis(task)).reason:
+        notes.append(f"The rows interact: {analysis.reason}. {_outcome(analysis, count)}")
     if count > 1 and rows // count < plan.data <= rows:
         notes.append(
             f"A micro-batch has fewer rows than there are replicas (data={plan.data}), so some "

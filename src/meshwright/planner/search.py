@@ -11,10 +11,13 @@ from meshwright.hardware.cluster import Cluster
 from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
 from meshwright.lowering.fusion import kernel_notes
+from meshwright.lowering.step import findings_of
+from meshwright.parallel.context.sequence import require_attention
+from meshwright.parallel.expert.weights import expert_notes, require_experts
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.tensor.layouts import tensor_layouts
 from meshwright.planner.candidates import Candidates
-from meshwright.planner.choices import Choice, spaces
+from meshwright.planner.choices import Choice, Space, spaces
 from meshwright.planner.estimate.estimator import Estimator
 from meshwright.planner.estimate.footprint import Footprint
 from meshwright.planner.estimate.rates import Rates
@@ -61,7 +64,11 @@ class _Search:
     def __init__(
         self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any], fuse: bool
     ) -> None:
+        task = task.under(fuse)
         self._task, self._cluster, self._pins = task, cluster, pins
+        if pins.get("context", 1) > 1:
+            require_attention(findings_of(task), pins["context"])
+        require_experts(task, pins.get("expert", 1))
         target, layouts = Target.of_cluster(cluster), pins.get("layouts", {})
         self._load = load = Workload(task, target, fuse)
         self._candidates = Candidates(load, target, LayoutMap.of(layouts), pins.get("cuts", ()))
@@ -79,8 +86,12 @@ class _Search:
 
     @functools.cached_property
     def _ranked(self) -> list[Ranked]:
-        each = spaces(self._load, self._pins, self._cluster.devices, self._widest)
+        each = self._spaces()
         return next(filter(None, (self._ranking.best(space.choices()) for space in each)), [])
+
+    def _spaces(self, any_count: bool = False) -> Iterator[Space]:
+        sizes = self._cluster.devices, self._cluster.host_devices, self._widest
+        return spaces(self._load, self._pins, *sizes, any_count)
 
     @property
     def tiles_add_work(self) -> bool:
@@ -107,6 +118,8 @@ class _Search:
             *self._order_notes(winner),
             *self._cautions(winner),
             *kernel_notes(self._load.findings),
+            *(expert_notes(self._task) if self._load.fuse else ()),
+            *(sequence.notes if (sequence := self._load.sequence(winner.choice.context)) else ()),
         ]
         if not (self._load.fuse or "fuse" in self._pins):
             notes.append("Not fused: tiles would be computed twice, and the whole arrays fit.")
@@ -135,19 +148,20 @@ class _Search:
     def _order_notes(self, winner: Ranked) -> list[str]:
         """What follows from a loss whose numbers depend on the count of micro-batches."""
         analysis, count = example_analysis(self._task), winner.choice.microbatches
-        if "microbatches" in self._pins or analysis.reason or not analysis.whole.ordered:
+        if "microbatches" in self._pins or analysis.inexact or not analysis.whole.ordered:
             return []
-        if analysis.feedback:
+        if analysis.keeps_whole:
             return [f"{ORDERED}: {analysis.feedback}. So the batch stays whole (microbatches=1)."]
         if count > 1:
             need = "The stages need" if self._pins.get("stages", 1) > 1 else "Memory forces"
+            need = need if analysis.exact else "exact=False allows"
             return [
                 f"{ORDERED}, so its numbers depend on the micro-batches. {need} microbatches="
                 f"{count}. Pin that to get the same numbers on any other cluster."
             ]
         note = f"{ORDERED}, and micro-batches would change its numbers, so the batch stays whole."
         if not self._tiny:
-            first = next(spaces(self._load, self._pins, self._cluster.devices, self._widest, True))
+            first = next(self._spaces(any_count=True))
             for choice, estimate in self._ranking.best(first.choices())[:1]:
                 if (factor := winner.estimate.step_seconds / estimate.step_seconds) > _WORTH_A_WORD:
                     note += (
@@ -159,6 +173,8 @@ class _Search:
     def _cautions(self, winner: Ranked) -> Iterator[str]:
         if self._cluster.platform == "gpu" and not self._cluster.members:
             yield from share_notes(winner.estimate.peak_bytes / self._cluster.memory)
+        if winner.choice.shard_group and winner.choice.shard == "none":
+            yield "shard_group does nothing with shard='none'. Pin shard='weights' for HSDP."
         if winner.choice.sequence_parallel and winner.choice.tensor == 1:
             yield "sequence_parallel does nothing with tensor=1. Pin a larger tensor."
 

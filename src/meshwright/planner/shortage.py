@@ -43,7 +43,7 @@ def shortage(
     advice = _Advice(candidates, estimator, cluster, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
     analysis = example_analysis(estimator.load.task)
-    if "microbatches" not in pins and (reason := analysis.reason or analysis.feedback):
+    if "microbatches" not in pins and (reason := analysis.keeps_whole):
         lines.append(f"The batch stays whole unless you pin microbatches, because {reason}.")
     for fewer in (kept, {name: x for name, x in kept.items() if name == "layouts"}):
         if len(fewer) < len(pins) and (choice := advice.fitting(cluster.devices, fewer)):
@@ -75,7 +75,9 @@ class _Advice:
     def fitting(self, devices: int, pins: Mapping[str, Any]) -> Choice | None:
         """A choice that fits on so many devices."""
         ranking = Ranking(self._candidates, self._estimator, self._cluster.memory, None)
-        for space in spaces(self._estimator.load, pins, devices, self._widest):
+        for space in spaces(
+            self._estimator.load, pins, devices, self._cluster.host_devices, self._widest
+        ):
             tensors = range(space.tensors.start, self._widest + 1)
             frugal = dataclasses.replace(space, tensors=tensors, frugal=True)
             if found := ranking.any_fits(frugal.choices()):
@@ -97,8 +99,11 @@ class _Advice:
 
 
 def _settings(choice: Choice) -> str:
-    names = [*DEGREES, "microbatches", "shard", "remat"]
-    names += [name for name in ("regather", "sequence_parallel") if getattr(choice, name)]
+    names = [name for name in DEGREES if name != "context" or choice.context > 1]
+    names += [*["expert"] * (choice.expert > 1), "microbatches", "shard", "remat"]
+    names += [
+        name for name in ("regather", "shard_group", "sequence_parallel") if getattr(choice, name)
+    ]
     names += [] if choice.fuse else ["fuse"]
     return ", ".join(f"{name}={getattr(choice, name)!r}" for name in names)
 

@@ -16,6 +16,8 @@ TIME_CAUSES = {
     "other operations": "the rest of both passes, which waits for memory",
     "recomputation": "forward work that is done again",
     "tensor traffic": "collectives on the tensor axis",
+    "context traffic": "collectives around attention, where the sequence is split",
+    "expert traffic": "tokens on their way to their experts and back",
     "data traffic": "collectives on the data axis that no work hides",
     "pipeline": "waiting for other stages, and for transfers between them",
     "optimizer": "adding up gradients, and the update",

@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str]) -> Report:
             "Upgrade Meshwright, or save the plan again with this version."
         )
     try:
-        return decode(_from_format_1(data) if version == 1 else data)
+        return decode(_migrated(data, version))
     except Error as error:
         raise _damaged(source, str(error)) from None
 
@@ -65,13 +65,16 @@ def to_json(report: Report) -> dict[str, Any]:
     return {_VERSION: FORMAT, **_plain(report)}
 
 
-def _from_format_1(data: Any) -> Any:
-    """Format 1 lacks `fuse`, so its plans get the default. Faults are left for the schema."""
+def _migrated(data: Any, version: int) -> Any:
+    """Settings that a file's writer did not know get their defaults. The schema finds faults."""
     if not isinstance(data, dict):
         return data
     if isinstance(others := data.get("alternatives"), list):
-        data = data | {"alternatives": [_from_format_1(other) for other in others]}
-    return {"fuse": True, **data}
+        data = data | {"alternatives": [_migrated(other, version) for other in others]}
+    degrees = {"context": 1, "shard_group": None, "expert": 1}
+    if degrees.keys().isdisjoint(data):  # Format 2 began without these.
+        data = degrees | data
+    return {"fuse": True, **data} if version == 1 else data
 
 
 def _plain(value: Any) -> Any:

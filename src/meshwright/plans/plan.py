@@ -20,20 +20,24 @@ class Plan(Settings):
 
     Attributes:
         data: The number of replicas, which share a batch's rows.
+        context: The number of devices that split each row's sequence: context parallelism.
         tensor: The size of the mesh axis over which `layouts` split variables.
         stages: The number of pipeline stages.
         microbatches: The number of parts in which a batch runs, one after another.
         schedule: The order in which stages work: a name, or a `mw.schedules.Schedule`.
             "zero-bubble" is ZB-H1, and "zero-bubble-v" is ZB-V, which has two chunks.
         chunks: The number of pieces of the model on each stage.
-        shard: What is split over the replicas: "none", "optimizer" or "weights" (and optimizer).
+        shard: What is split over a shard group: "none", "optimizer" or "weights" (and optimizer).
             "optimizer" is ZeRO-1, and "weights" with `regather` is FSDP or ZeRO-3.
         regather: With `shard="weights"`, whether each micro-batch gathers a weight where it is
             used and scatters its gradient at once. That saves memory and sends more.
+        shard_group: How many of the `data * context` devices share one copy of the sharded state.
+            The groups are replicas of each other, as in HSDP. `None` is all of them.
+        expert: How many devices of a shard group share out a mixture's experts, under any `shard`.
         remat: What the backward pass recomputes: "none", "selective" or "full".
         sequence_parallel: Whether activations outside the tensor-parallel regions are split too.
-        fuse: Whether attention and a linear cross-entropy run as fused kernels where they are
-            recognised. If false, the model runs as written.
+        fuse: Whether attention, a linear cross-entropy and routed experts run as kernels where
+            they are recognised. If false, the model runs as written.
         cuts: The path at which each piece after the first starts.
         layouts: Patterns and their specs, over the mesh axes "data" and "tensor".
     """

@@ -55,17 +55,24 @@ def describe(report: Report) -> str:
 def settings_of(plan: Settings) -> dict[str, str]:
     """The settings that matter in this plan, as text."""
     names = ["data", "tensor", "stages", "microbatches", "shard", "remat", "fuse"]
+    names[1:1] = [name for name in ("context", "expert") if getattr(plan, name) > 1]
     names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
-    names += [name for name in ("regather", "sequence_parallel", "cuts") if getattr(plan, name)]
+    optional = ("regather", "shard_group", "sequence_parallel", "cuts")
+    names += [name for name in optional if getattr(plan, name)]
     return {name: _setting(getattr(plan, name)) for name in names}
 
 
 def common_names(plan: Settings) -> list[str]:
     """What the field calls this plan's sharding and schedule, where it has other names for them."""
-    sharded = plan.shard if plan.data > 1 else "none"
+    pool = plan.data * plan.context
+    group = plan.shard_group or pool
+    sharded = plan.shard if group > 1 else "none"
     applies = {
         "ZeRO-1": sharded == "optimizer",
         "FSDP (ZeRO-3)": sharded == "weights" and plan.regather,
+        "HSDP": sharded != "none" and group < pool,
+        "context parallelism": plan.context > 1,
+        "expert parallelism": plan.expert > 1,
         "ZB-H1": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble",
         "ZB-V": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble-v",
     }
@@ -197,7 +204,8 @@ def wrapped(text: str) -> str:
 def _differences(plan: Settings, other: Settings) -> str:
     """Cuts and layouts follow from the other settings, so they are named only if alone."""
     mine, theirs = settings_of(plan), settings_of(other)
-    named = {**theirs, **{name: "False" for name in mine if getattr(other, name) is False}}
+    absent = (name for name in mine if name not in (*theirs, "schedule", "chunks"))
+    named = {**theirs, **{name: _setting(getattr(other, name)) for name in absent}}
     found = [f"{k}={v}" for k, v in named.items() if k != "cuts" and mine.get(k) != v]
     found += [f"[{name}]" for name in common_names(other) if name not in common_names(plan)]
     return " ".join(found) or ("cuts" if plan.cuts != other.cuts else "layouts")

@@ -31,6 +31,7 @@ class _Stored(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     """A setting has no default, which would turn a plan that lost a line into another plan."""
 
     data: int
+    context: int
     tensor: int
     stages: int
     microbatches: int
@@ -38,6 +39,8 @@ class _Stored(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     chunks: int
     shard: str
     regather: bool
+    shard_group: int | None
+    expert: int
     remat: str
     sequence_parallel: bool
     fuse: bool
@@ -64,10 +67,11 @@ def _report(stored: _Stored) -> Report:
     values = settings_by_name(stored)
     if isinstance(stored.schedule, dict):
         values["schedule"] = Schedule.from_json(stored.schedule)
-    for names in (("data", "tensor", "stages"), ("microbatches", "stages", "chunks")):
+    for names in (("data", "context", "tensor", "stages"), ("microbatches", "stages", "chunks")):
         if (count := math.prod(values[name] for name in names)) > _MAX_COUNT:
             raise Error(f"{' * '.join(names)} is {count:,}, and the limit is {_MAX_COUNT:,}.")
     settings = Settings(**values)
+    _ = settings.axes
     for held in stored.variables:
         if max(held.stages, default=stored.stages) >= stored.stages:
             raise Error(f"It puts '{held.path}' on a stage that the plan lacks.")

@@ -8,7 +8,8 @@ from jax.sharding import PartitionSpec
 
 from meshwright.errors import Error, listing, whole_number
 from meshwright.schedules import Schedule
-from meshwright.sharding.layouts import LayoutMap
+from meshwright.sharding.axes import axis_sizes
+from meshwright.sharding.layouts import AxisSizes, LayoutMap
 
 CHOICES = {
     "shard": ("none", "optimizer", "weights"),
@@ -22,6 +23,7 @@ class Settings:
     """All of a `Plan` that decides what runs. `Plan` documents the fields."""
 
     data: int = 1
+    context: int = 1
     tensor: int = 1
     stages: int = 1
     microbatches: int = 1
@@ -29,6 +31,8 @@ class Settings:
     chunks: int = 1
     shard: str = "none"
     regather: bool = False
+    shard_group: int | None = None
+    expert: int = 1
     remat: str = "none"
     sequence_parallel: bool = False
     fuse: bool = True
@@ -43,7 +47,12 @@ class Settings:
     @property
     def devices(self) -> int:
         """The number of devices that the plan needs."""
-        return self.data * self.tensor * self.stages
+        return self.data * self.context * self.tensor * self.stages
+
+    @property
+    def axes(self) -> AxisSizes:
+        """A stage's mesh. Raises `Error` if `shard_group` or `expert` does not divide its part."""
+        return axis_sizes(self.data, self.tensor, self.context, self.shard_group, self.expert)
 
 
 SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -97,6 +106,7 @@ def _layouts(name: str, value: Any) -> LayoutMap:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(SETTINGS, _count),
     **dict.fromkeys(CHOICES, _choice),
+    "shard_group": lambda name, value: None if value is None else _count(name, value),
     "regather": _switch,
     "sequence_parallel": _switch,
     "fuse": _switch,

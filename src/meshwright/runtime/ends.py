@@ -22,6 +22,8 @@ from meshwright.runtime.engine import step_key
 from meshwright.runtime.update import true_gradients, update
 
 Closing = Literal["evaluation", "step", "probe"]
+Stacks = Sequence[Sequence[jax.Array]]
+"""For each group, its micro-batches' shares of each partial sum."""
 
 
 class Pending(NamedTuple):
@@ -62,26 +64,40 @@ class Ends:
         """The whole batch's sums that need no trained weight."""
         return self.run(self._split.head, self._inputs)
 
-    def cotangents(self) -> dict[int, jax.Array]:
-        """By index, the cotangent of each differentiated partial sum, times any loss scale."""
-        sums = (partial.value for partial in self._split.partial_sums)
-        given = [*self._inputs, *self.counts, *(jnp.zeros(v.shape, v.dtype) for v in sums)]
-        first = len(given) - len(self._split.partial_sums)
-        found = self._gradients(given, [first + i for i in self._split.differentiated])
-        return {i - first: cotangent for i, cotangent in found.items()}
+    def cotangents(self, stacks: Stacks | None = None) -> dict[int, list[jax.Array]]:
+        """By index, the cotangent of each differentiated partial sum, times any loss scale.
+
+        It is laid out as the sum's shares are, for each group. A loss that is not linear in its
+        sums needs the `stacks` of a first pass.
+        """
+        split, rows = self._split, self.step.microbatches
+        zeros = [jnp.zeros(x.value.shape, x.value.dtype) for x in split.partial_sums]
+        given = [*self._inputs, *self.counts, *(zeros if stacks is None else self._sums(stacks))]
+        first = len(given) - len(zeros)
+        found = self._gradients(given, [first + i for i in split.differentiated])
+
+        def dealt(i: int, cotangent: jax.Array) -> list[jax.Array]:
+            if stacks is None:
+                leading = ((group.count, rows.copies) for group in rows.groups)
+                return [jnp.broadcast_to(cotangent, (*x, *cotangent.shape)) for x in leading]
+            combined = functools.partial(combine, split.partial_sums[i], parts=rows.groups)
+            return list(jax.vjp(combined, [each[i] for each in stacks])[1](cotangent)[0])
+
+        return {i: dealt(i, found[first + i]) for i in split.differentiated}
+
+    def _sums(self, stacks: Stacks) -> list[jax.Array]:
+        by_sum = zip(self._split.partial_sums, *stacks, strict=True)
+        return [combine(partial, each, self.step.microbatches.groups) for partial, *each in by_sum]
 
     def close(
         self,
         kind: Closing,
-        stacks: Sequence[Sequence[jax.Array]],
+        stacks: Stacks,
         pending: Pending | None = None,
         squared_norm: Callable[[Sequence[jax.Array]], jax.Array] = squares,
     ) -> Closed:
-        """`stacks` has, for each group, its micro-batches' shares of each partial sum."""
         step, task, split = self.step, self.step.task, self._split
-        by_sum = zip(split.partial_sums, *stacks, strict=True)
-        sums = [combine(partial, each, step.microbatches.groups) for partial, *each in by_sum]
-        given = [*self._inputs, *self.counts, *sums]
+        given = [*self._inputs, *self.counts, *self._sums(stacks)]
         results = self.run(split.tail, given)
         if pending is None:
             return Closed(results)

@@ -22,7 +22,6 @@ from meshwright.runtime.pipeline.engine import Pipelined
 from meshwright.runtime.spmd.engine import SingleStage
 from meshwright.runtime.stages import Stages
 from meshwright.runtime.update import check_optimizer
-from meshwright.sharding.axes import AXIS_NAMES
 from meshwright.sharding.digests import summary
 from meshwright.sharding.topology import device_grid
 from meshwright.task import TracedTask
@@ -61,8 +60,8 @@ def engine_for(step: Step, stages: Stages) -> Engine:
 
 
 def stage_meshes(plan: Settings, devices: Sequence[jax.Device]) -> list[Mesh]:
-    grid = device_grid(devices, plan.stages, plan.data, plan.tensor)
-    return [Mesh(stage, AXIS_NAMES) for stage in grid]
+    grid = device_grid(devices, plan.stages, plan.data * plan.context, plan.tensor)
+    return [Mesh(stage.reshape(*plan.axes.values()), tuple(plan.axes)) for stage in grid]
 
 
 def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
@@ -81,7 +80,10 @@ def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:
             for path, x in by_path.items()
         },
         **{f"whether '{path}' is trained": path in trained for path in task.abstract_model.shapes},
-        **{f"the task's {name}": getattr(task.task, name) for name in ("seed", "compute_dtype")},
+        **{
+            f"the task's {name}": getattr(task.task, name)
+            for name in ("seed", "compute_dtype", "exact")
+        },
         **{f"the number of '{name}' operations in the model": n for name, n in counts.items()},
         **{f"the plan's {name}": getattr(plan, name) for name in SETTINGS},
         "the plan's layouts": dict(plan.layouts),

@@ -35,7 +35,7 @@ class Leaf:
     def layout(self, mesh: Mesh) -> NamedSharding:
         """Rows split among the replicas if those divide them, and otherwise whole."""
         divides = self.row_axis is not None and self.shape[self.row_axis] % ROWS.size(mesh) == 0
-        return NamedSharding(mesh, ROWS.spec(self.row_axis if divides else None))
+        return NamedSharding(mesh, ROWS.on(mesh).spec(self.row_axis if divides else None))
 
 
 @dataclasses.dataclass(frozen=True)

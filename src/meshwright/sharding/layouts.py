@@ -158,11 +158,6 @@ def trimmed(spec: P) -> P:
     return spec_of(split)
 
 
-def uses(spec: P, name: str) -> bool:
-    """Whether `spec` splits anything over the mesh axis `name`."""
-    return any(name in entry for entry in axes_of(spec, 0))
-
-
 def shard_shape(spec: P, shape: Shape, axes: AxisSizes) -> Shape:
     """The shape of one device's part."""
     split = axes_of(spec, len(shape))
@@ -175,19 +170,21 @@ def divides(spec: P, shape: Shape, axes: AxisSizes) -> bool:
     return all(n % math.prod(axes[a] for a in e) == 0 for n, e in zip(shape, split, strict=True))
 
 
-def with_axis(spec: P, shape: Shape, axes: AxisSizes, name: str, keep: int | None = None) -> P:
-    """`spec`, also split over the mesh axis `name` if it is unused and a dim divides.
+def with_axes(
+    spec: P, shape: Shape, axes: AxisSizes, names: Sequence[str], keep: int | None = None
+) -> P:
+    """`spec`, also split over those of these mesh axes that it does not use, if a dim divides.
 
     The earliest whole dim is taken, since its parts are contiguous, but never the dim `keep`.
     """
-    if uses(spec, name) or axes[name] == 1:
-        return spec
     split = axes_of(spec, len(shape))
-    fits = [i for i, n in enumerate(shard_shape(spec, shape, axes)) if n and n % axes[name] == 0]
-    fits = [dim for dim in fits if dim != keep]
-    if not fits:
+    new = tuple(name for name in names if not any(name in entry for entry in split))
+    count = math.prod(axes[name] for name in new)
+    parts = enumerate(shard_shape(spec, shape, axes))
+    fits = [dim for dim, n in parts if n and n % count == 0 and dim != keep]
+    if count == 1 or not fits:
         return spec
-    split[min(fits, key=lambda dim: bool(split[dim]))] += (name,)
+    split[min(fits, key=lambda dim: bool(split[dim]))] += new
     return spec_of(split)
 
 

@@ -36,8 +36,8 @@ class Job:
     """What `Trainer`, `fit` and evaluation share."""
 
     def __init__(self, task: TracedTask, plan: Plan) -> None:
-        self.task, self.plan = task, plan
-        self.engine = start(task, plan)
+        self.task, self.plan = task.under(plan.fuse), plan
+        self.engine = start(self.task, plan)
         self.stepper = Stepper(task.trained)
         self.start = loaded_weights(task.abstract_model)
         """What this job's own `init` loaded. `run` may be one that it has taken over."""
@@ -94,7 +94,7 @@ class Job:
     def warn_of_interaction(self) -> None:
         """The plan may have been made by hand or for another loss, so its notes do not tell."""
         count = self.plan.microbatches
-        if count > 1 and (reason := example_analysis(self.task).reason):
+        if count > 1 and self.task.task.exact and (reason := example_analysis(self.task).inexact):
             warnings.warn(
                 f"The rows interact: {reason}. With microbatches={count} the loss is the "
                 "row-weighted mean of the micro-batches' losses, which is not the whole batch's. "

@@ -90,18 +90,19 @@ def verify(task: Task, plan: Plan | None = None, batch: Any = None) -> Report:
     plan = plan or search.plan(task)
     batch = task.batch if batch is None else batch
     shape, _ = found.read(batch)
-    analysis = found.analysis(shape, True)
+    analysis = found.under(plan.fuse).analysis(shape, True)
+    advice = "microbatches=1" if task.exact else "exact=True or microbatches=1"
     count = min(plan.microbatches, shape.rows)
     if count == 1 or not analysis.whole.ordered:
         report = _compare(task, plan, batch, 1)
-        if count > 1 and analysis.reason:
-            note = f"The rows interact: {analysis.reason}. Use microbatches=1 for the same result."
+        if count > 1 and analysis.inexact:
+            note = f"The rows interact: {analysis.inexact}. Use {advice} for the same result."
             return dataclasses.replace(report, notes=(note, *report.notes))
         return report
-    if analysis.reason:
+    if analysis.inexact:
         return _compare(task, plan, batch, count)._explained(
             f"the row-weighted mean of {count} micro-batches on one device, not the whole batch",
-            f"The rows interact: {analysis.reason}. Use microbatches=1 for the whole batch's.",
+            f"The rows interact: {analysis.inexact}. Use {advice} for the whole batch's.",
         )
     return _compare_in_two_parts(task, plan, batch)
 
@@ -116,8 +117,8 @@ def _compare_in_two_parts(task: Task, plan: Plan, batch: Any) -> Report:
         f"The loss draws random numbers or changes state, so a step of {count} micro-batches gives "
         "other numbers than the whole batch."
     )
-    quiet = traced(task).analysis(traced(task).read(batch)[0], False)
-    if quiet.whole.ordered or quiet.reason:
+    quiet = traced(task).under(plan.fuse).analysis(traced(task).read(batch)[0], False)
+    if quiet.whole.ordered or quiet.inexact:
         note += " Inference mode does not remove that, so the accumulation was not checked."
         return report._explained(reference, note)
     second = _compare(task, plan, batch, 1, training=False)

@@ -20,7 +20,7 @@ from meshwright.ir.graph import Graph, Value
 from meshwright.ir.interpreter import Interpreter, large_constants
 from meshwright.ir.ops.table import dims_of
 from meshwright.ir.trace import trace
-from meshwright.sharding.layouts import axes_of, divides, spec_of, with_axis
+from meshwright.sharding.layouts import axes_of, divides, spec_of, with_axes
 from meshwright.sharding.placement import place
 
 
@@ -205,5 +205,5 @@ def _loading_spec(value: Value, spec: P | None, mesh: Mesh) -> P:
         return spec
     spec = P()
     for name in mesh.axis_names:
-        spec = with_axis(spec, value.shape, mesh.shape, name)
+        spec = with_axes(spec, value.shape, mesh.shape, [name])
     return spec

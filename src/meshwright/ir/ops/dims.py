@@ -210,6 +210,22 @@ def transpose(op: Op) -> Dims:
     return Dims(unmixed(op).inputs, (tuple(op.params["permutation"]),))
 
 
+def blocks(op: Op) -> Dims:
+    return _except(op, [op.params["blocks"].dim] if op.params["blocks"] else [])
+
+
+def routed(op: Op) -> Dims:
+    """Tokens are independent. See `ir/experts.py`."""
+    tokens = tuple(range(op.inputs[0].ndim - 1))
+    leading = {"token": tokens, "pair": (None, *tokens)}
+    roles = ("token", *op.params["roles"], "token")
+    *inputs, output = (
+        (*leading.get(role, ()), *[None] * value.ndim)[: value.ndim]
+        for value, role in zip((*op.inputs, *op.outputs), roles, strict=True)
+    )
+    return Dims(tuple(inputs), (output,))
+
+
 def vmapped(op: Op) -> Dims:
     """Equinox's `vmap` of a primitive, of which only the mapped dim is known."""
 

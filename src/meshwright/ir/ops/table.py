@@ -172,6 +172,13 @@ _add(
     saves=lambda op, wrt: (*op.inputs, *(op.outputs if op.params["kernel"].library else ())),
 )
 
+_add("experts", dims=dims.routed)
+
+# What `parallel/spmd/` and `parallel/context/` write.
+_add("all_blocks own_block real_gradient without_padding", dims=dims.blocks, flops=flops.free)
+_add("combined first_only summed_gradient", dims=dims.blocks, flops=flops.free)
+_add("own_bits", _DRAW, dims=dims.blocks)
+
 # Equinox's own. See `ir/libraries.py`.
 _add("nonbatchable nondifferentiable_backward", _ALIAS, rederive=None)
 _add("select_if_vmap", _STEP, linear=linearity.cases)

@@ -13,6 +13,7 @@ from meshwright.ir.ops.table import is_unknown
 from meshwright.ir.rows.facts import Rows, Twins, pair
 from meshwright.ir.rows.retracing import Retracing
 from meshwright.ir.rows.rules import FLOWS_BACK, UNKNOWN, because
+from meshwright.ir.rows.tails import has_layers, is_share, with_sums_exposed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +25,8 @@ class BatchAnalysis:
     """Traces the same loss for another number of rows."""
     origin: "BatchAnalysis | None" = None
     """The analysis of the loss from which this one was extracted, if it was."""
+    exact: bool = True
+    """Whether the task asks for the whole batch's loss where rows interact."""
 
     @functools.cached_property
     def other(self) -> LossGraph | None:
@@ -68,10 +71,47 @@ class BatchAnalysis:
         if any(rows.dim(value) is not None for value in whole.graph.reached(self.statistics)):
             return FLOWS_BACK
         tail = extract(whole.graph, [*whole.graph.inputs, *rows.partial_sums], [whole.loss])
-        varying = {whole.key, *(whole.variables[path] for path in whole.changed)}
-        if not varying.isdisjoint(tail.read()):
+        if self.varies(tail):
             return "the loss reads random numbers or changing state outside its sums over rows"
         return None
+
+    def varies(self, tail: Graph) -> bool:
+        """Whether a part of the loss reads what differs from one micro-batch to the next."""
+        whole = self.whole
+        return not tail.read().isdisjoint({whole.key, *map(whole.variables.get, whole.changed)})
+
+    @functools.cached_property
+    def two_pass(self) -> bool:
+        """Whether rows interact, but only at the end, and the task asks for the exact result."""
+        whole, rows = self.whole, self.rows
+        if not (self.reason and self.exact) or rows is None:
+            return False
+        if any(op.effect == "other" for op in whole.graph.walk()):
+            return False
+        if any(rows.dim(value) is not None for value in whole.graph.reached(self.statistics)):
+            return False
+        made = (value for op in self.graph.ops for value in op.outputs)
+        shares = [value for value in made if value in self.from_model and is_share(rows, value)]
+        tail = extract(self.graph, [*whole.graph.inputs, *rows.counts, *shares], [whole.loss])
+        parameters = [whole.variables[path] for path in whole.parameters]
+        return not self.varies(tail) and not has_layers(tail, rows, parameters)
+
+    @property
+    def inexact(self) -> str | None:
+        """Why micro-batches do not give the whole batch's loss, or `None` if they do."""
+        return None if self.two_pass else self.reason
+
+    @property
+    def keeps_whole(self) -> str | None:
+        """Why the planner must not choose micro-batches, if it must not."""
+        return (self.inexact or self.feedback) if self.exact else None
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The loss's graph, with its sums over rows laid open where two passes may need them."""
+        if self.reason and self.exact and self.rows is not None:
+            return with_sums_exposed(self.whole.graph, self.rows)
+        return self.whole.graph
 
     @functools.cached_property
     def feedback(self) -> str | None:
@@ -110,4 +150,4 @@ class BatchAnalysis:
     @functools.cached_property
     def from_model(self) -> set[Value]:
         """The values that depend on a variable or the key: those worth computing in pieces."""
-        return self.whole.graph.reached([*self.whole.variables.values(), self.whole.key])
+        return self.graph.reached([*self.whole.variables.values(), self.whole.key])

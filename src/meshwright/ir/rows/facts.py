@@ -80,7 +80,7 @@ class Rows:
 
         def copy(value: Value) -> Value:
             if value not in copies:
-                copies[value] = self._resized_value(value, rows)
+                copies[value] = self.resized_value(value, rows)
             return copies[value]
 
         def rewrite(op: Op) -> Op:
@@ -95,7 +95,7 @@ class Rows:
 
         return walk(graph)
 
-    def _resized_value(self, value: Value, rows: int) -> Value:
+    def resized_value(self, value: Value, rows: int) -> Value:
         if (dim := self.dim(value)) is None:
             return value
         size = value.shape[dim] * rows // self.count
@@ -143,7 +143,7 @@ class Rows:
         out_dims = [self.dim(value) for value in op.outputs]
         if record_of(op).reference:
             results = self._opaque(op, facts, out_dims)
-        elif op.bodies:
+        elif op.bodies and not record_of(op).dims:
             results = self._nested(op, facts)
         else:
             results = rules.after(op, facts, out_dims, self.count)

@@ -2,7 +2,7 @@
 
 A gather casts a shard to the compute type first. Its derivative widens the gradient to float32, and
 reduce-scatters it. A stack of layers stays sharded until a step of its scan has taken its slice.
-`prefetch.py` then decides when each gather starts.
+Experts stay split over the expert axes. `prefetch.py` then decides when each gather starts.
 """
 
 import dataclasses
@@ -19,13 +19,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.ir import interpreter
+from meshwright.ir.experts import stacks_of_experts
 from meshwright.ir.graph import Graph, Op, Scope, Value
 from meshwright.ir.layers import Backbone
 from meshwright.ir.ops.table import dims_of, resized
 from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.tensor.collectives import TensorAxis
-from meshwright.sharding.axes import STATE, TENSOR
-from meshwright.sharding.layouts import axes_of, spec_of
+from meshwright.sharding.axes import EXPERT, POOL, TENSOR, Role
+from meshwright.sharding.layouts import AxisSizes, axes_of, spec_of
 
 # These only pick or rearrange elements, so they can run on a shard.
 _LAYOUT_OPS = frozenset({"transpose", "reshape", "squeeze", "slice", "dynamic_slice", "split"})
@@ -36,14 +37,12 @@ class Gather(NamedTuple):
 
     spec: P
     """The shard's layout."""
+    target: P
     shard: Value
     whole: Value
     layer: int
-
-    @property
-    def manual(self) -> bool:
-        """Whether it runs under `shard_map`. Otherwise XLA moves the data."""
-        return self.shard.shape != self.whole.shape
+    manual: bool
+    """Whether it runs under `shard_map`. Otherwise XLA moves the data."""
 
 
 class Shard(NamedTuple):
@@ -55,12 +54,14 @@ class Shard(NamedTuple):
     """The dim that stacks layers, until one of them is taken."""
 
 
-def with_gathers(backbone: Backbone, shards: Mapping[Value, Shard]) -> Graph:
-    """The graph, taking each of `shards` in place of the whole input."""
+def with_gathers(
+    backbone: Backbone, shards: Mapping[Value, Shard], axes: AxisSizes | None
+) -> Graph:
+    """The graph, taking each of `shards` in place of the whole input. Without `axes`, XLA does."""
     starts = {backbone.ops[each.index] for each in backbone.boundaries if not each.inside}
     numbers = itertools.accumulate(op in starts for op in backbone.ops)
     layers = dict(zip(backbone.ops, numbers, strict=True))
-    writer = _Writer(dict(shards))
+    writer = _Writer(dict(shards), axes)
 
     def write(op: Op, floating: list[Op]) -> list[Op]:
         writer.enter(layers[op])
@@ -78,12 +79,13 @@ class _Writer:
     """Writes one graph again. A gather serves one layer, so a tied weight is gathered twice."""
 
     shards: dict[Value, Shard]
+    axes: AxisSizes | None
     in_loop: bool = False
     _layer: int = 0
     _ops: list[Op] = dataclasses.field(default_factory=list)
     _scoped: list[Op] = dataclasses.field(default_factory=list)
     """The operations of the scope that is still open."""
-    _gathered: dict[tuple[Value, tuple[Scope, ...]], Value] = dataclasses.field(
+    _gathered: dict[tuple[Value, tuple[Scope, ...], bool], Value] = dataclasses.field(
         default_factory=dict
     )
 
@@ -103,13 +105,15 @@ class _Writer:
         if op.inputs and op.inputs[0] in self.shards and self._stays_sharded(op):
             return
         inner = self._for_body(op) if op.name == "scan" else {}
+        own = stacks_of_experts(op)
         inputs = tuple(
-            self.shards[value].value if i in inner else self._whole(value, op.scopes)
+            self.shards[value].value if i in inner else self._whole(value, op.scopes, i in own)
             for i, value in enumerate(op.inputs)
         )
         if inner:
             (body,) = op.bodies
-            writer = _Writer({body.inputs[i]: shard for i, shard in inner.items()}, in_loop=True)
+            shards = {body.inputs[i]: shard for i, shard in inner.items()}
+            writer = _Writer(shards, self.axes, in_loop=True)
             for each in body.ops:
                 writer.write(each)
             op = op.replace(bodies=(writer.graph(body),))
@@ -128,14 +132,32 @@ class _Writer:
         else:
             self._ops.append(op.replace(scopes=()))
 
-    def _whole(self, value: Value, scopes: tuple[Scope, ...]) -> Value:
+    def _whole(self, value: Value, scopes: tuple[Scope, ...], experts: bool = False) -> Value:
+        """Of a stack of `experts`, a device needs only its own."""
         if (shard := self.shards.get(value)) is None:
             return value
-        if (key := (value, scopes if self.in_loop else ())) not in self._gathered:
-            whole = self._gathered[key] = Value.like(value)
-            params = {"gather": Gather(shard.spec, shard.value, whole, self._layer)}
-            self._add(Op(GATHER.name, (shard.value,), (whole,), params, scopes=scopes))
+        if (key := (value, scopes if self.in_loop else (), experts)) not in self._gathered:
+            whole, target = Value.like(value), POOL.without(shard.spec)
+            if experts and self.axes and _has_own_experts(shard.spec, EXPERT.on(self.axes)):
+                whole.shape = (value.shape[0] // EXPERT.size(self.axes), *value.shape[1:])
+                target = spec_of([EXPERT.on(self.axes).names, *axes_of(target, 1)[1:]])
+            gather = Gather(shard.spec, target, shard.value, whole, self._layer, bool(self.axes))
+            self._add(Op(GATHER.name, (shard.value,), (whole,), {"gather": gather}, scopes=scopes))
+            self._gathered[key] = whole
         return self._gathered[key]
+
+    def _stacked(self, op: Op) -> bool:
+        """Write `op` for shards, if it joins equal ones along a dim that none of them splits."""
+        shards, rule, (out,) = [self.shards.get(v) for v in op.inputs], dims_of(op), op.outputs
+        if not rule or not shards[0] or not all(x and x.spec == shards[0].spec for x in shards):
+            return False
+        made = _followed(shards[0], op.inputs[0], rule.inputs[0], out, rule.outputs[0])
+        inputs = [x.value for x in shards if x and x.value.dtype == shards[0].value.dtype]
+        if made is None or len(inputs) < len(shards):
+            return False
+        self._add(op.replace(inputs=tuple(inputs), outputs=(made.value,)))
+        self.shards[out] = made
+        return True
 
     def _stays_sharded(self, op: Op) -> bool:
         """Write `op` for a shard, if that is all that it needs."""
@@ -146,6 +168,8 @@ class _Writer:
             if floats and source.dtype == shard.value.dtype and out.nbytes < source.nbytes:
                 self.shards[out] = shard
             return out in self.shards
+        if op.name == "stack":
+            return self._stacked(op)
         rule = dims_of(op) if op.name in _LAYOUT_OPS else None
         if rule is None or not (self.in_loop or not op.scopes or all(v.constant for v in indices)):
             return False
@@ -173,6 +197,12 @@ class _Writer:
             elif i < op.params["consts"] and shard.layer_dim is not None:
                 found[i] = shard._replace(value=Value.like(shard.value))
         return found
+
+
+def _has_own_experts(spec: P, expert: Role) -> bool:
+    """Whether those axes lead some dim, and the tensor axis leaves the experts' dim alone."""
+    leads = any(entry[: len(expert.names)] == expert.names for entry in axes_of(spec, 0))
+    return bool(expert.names) and leads and TENSOR.dim(spec) != 0
 
 
 def _followed(
@@ -224,23 +254,38 @@ def apply(mesh: Mesh, op: Op, args: Sequence[Any]) -> Sequence[jax.Array]:
     if op.primitive not in (GATHER, SCATTER):
         return interpreter.apply(op, args)
     gather, (array,) = op.params["gather"], args
-    dim, whole = STATE.dim(gather.spec), STATE.without(gather.spec)
+    forward = op.primitive is GATHER
+    array = array.astype(gather.whole.dtype if forward else wide(gather.shard.dtype))
+    if not gather.manual:
+        for spec in (gather.spec, gather.target)[: 1 + forward]:
+            array = lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+    elif gather.shard.shape != gather.whole.shape:
+        move: Callable[..., Any] = functools.partial(_gathered if forward else _scattered, gather)
+        if TENSOR.size(mesh) > 1:
+            split = TENSOR.dim(gather.spec)
+            move = TensorAxis(mesh, manual=True).each(move, [split], split)
+        array = move(array)
+    return [array if forward else array.astype(gather.shard.dtype)]
 
-    def move(array: jax.Array, collective: Callable[[jax.Array], jax.Array], *specs: P) -> Any:
-        if not gather.manual:
-            for spec in specs:
-                array = lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
-            return array
-        if TENSOR.size(mesh) == 1:
-            return collective(array)
-        split = TENSOR.dim(gather.spec)
-        return TensorAxis(mesh, manual=True).each(collective, [split], split)(array)
 
-    if op.primitive is GATHER:
-        all_gather = functools.partial(lax.all_gather, axis_name=STATE.names, axis=dim, tiled=True)
-        return [move(array.astype(gather.whole.dtype), all_gather, gather.spec, whole)]
-    scatter = functools.partial(
-        lax.psum_scatter, axis_name=STATE.names, scatter_dimension=dim, tiled=True
-    )
-    summed = move(array.astype(wide(gather.shard.dtype)), scatter, gather.spec)
-    return [summed.astype(gather.shard.dtype)]
+def _gathered(gather: Gather, array: jax.Array) -> Any:
+    """Experts that are variables of their own lie cut evenly, so each goes to its device."""
+    dims, source, experts = _moves(gather)
+    for dim, axes in dims.items():
+        array = lax.all_gather(array, axes, axis=dim, tiled=True)
+    return lax.all_to_all(array, experts, 0, source, tiled=True) if source else array
+
+
+def _scattered(gather: Gather, array: jax.Array) -> Any:
+    dims, source, experts = _moves(gather)
+    array = lax.all_to_all(array, experts, source, 0, tiled=True) if source else array
+    for dim, axes in dims.items():
+        array = lax.psum_scatter(array, axes, scatter_dimension=dim, tiled=True)
+    return array
+
+
+def _moves(gather: Gather) -> tuple[dict[int, tuple[str, ...]], int | None, tuple[str, ...]]:
+    """The axes to gather in each dim. Then the dim that the expert axes split, if they stay."""
+    kept = axes_of(TENSOR.without(gather.target), 1)[0]
+    entries = enumerate(axes_of(Role(kept).without(TENSOR.without(gather.spec)), 0))
+    return {dim: axes for dim, axes in entries if axes}, Role(kept).dim(gather.spec), kept

@@ -11,20 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from meshwright.sharding.axes import STATE
+Names = tuple[str, ...]
 
 
-def reduce(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
-    """Sum each array over the replicas. Given a dim, each keeps only its part along it."""
-    count = lax.axis_size(STATE.names)
+def reduce(arrays: Sequence[jax.Array], dims: Sequence[int | None], axes: Names) -> list[jax.Array]:
+    """Sum each array over some axes. Given a dim, a device keeps only its part along it."""
+    count = lax.axis_size(axes)
     results: dict[int, jax.Array] = {}
     for members in _by_type(arrays):
         blocks = [_blocks(arrays[i], dims[i], count) for i in members]
         # Gloo's all-to-all is faster than its own reductions.
-        summed = lax.all_to_all(jnp.concatenate(blocks, 1), STATE.names, 0, 0).sum(0)
+        summed = lax.all_to_all(jnp.concatenate(blocks, 1), axes, 0, 0).sum(0)
         results.update(zip(members, _pieces(summed, [b.shape[1] for b in blocks]), strict=True))
     whole = [i for i, dim in enumerate(dims) if dim is None]
-    results.update(zip(whole, gather([results[i] for i in whole], [0] * len(whole)), strict=True))
+    results.update(
+        zip(whole, gather([results[i] for i in whole], [0] * len(whole), axes), strict=True)
+    )
     return [
         results[i][: array.size].reshape(array.shape)
         if dim is None
@@ -33,11 +35,11 @@ def reduce(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.
     ]
 
 
-def gather(arrays: Sequence[jax.Array], dims: Sequence[int]) -> list[jax.Array]:
+def gather(arrays: Sequence[jax.Array], dims: Sequence[int], axes: Names) -> list[jax.Array]:
     """Join the replicas' parts of each array along its dim."""
     results = {}
     for members in _by_type(arrays):
-        joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), STATE.names)
+        joined = lax.all_gather(jnp.concatenate([arrays[i].ravel() for i in members]), axes)
         for i, piece in zip(
             members, _pieces(joined, [arrays[i].size for i in members]), strict=True
         ):

@@ -67,6 +67,15 @@ def as_share(partial: PartialSum, value: jax.Array, rows: int) -> jax.Array:
     return jnp.moveaxis(value.reshape(shape), dim + 1, 0)
 
 
+def from_share(partial: PartialSum, share: jax.Array) -> jax.Array:
+    """The inverse of `as_share`."""
+    if partial.combine != "rows":
+        return share[0]
+    shape = partial.value.shape
+    own = jnp.moveaxis(share, 0, partial.dim + 1)
+    return own.reshape(*shape[: partial.dim], -1, *shape[partial.dim + 1 :])
+
+
 def combine(partial: PartialSum, stacks: Sequence[jax.Array], parts: Sequence[Group]) -> jax.Array:
     """The whole batch's value, from each group's shares stacked as `[micro-batch, share, ...]`."""
     if partial.combine == "rows":

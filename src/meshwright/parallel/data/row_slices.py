@@ -42,18 +42,24 @@ class RowSlice:
         """These rows of what one device would draw for the micro-batch."""
         out = op.outputs[0]
         assert out.row_dim is not None
+        if hashes_its_index(op) and key.ndim == 0:
+            return self.bits(out, key, [jnp.arange(size) for size in out.shape], out.shape)
         dim, length = out.row_dim, out.shape[out.row_dim]
         inner = length // self.size
         whole = (*out.shape[:dim], inner * self.group.rows, *out.shape[dim + 1 :])
-        start = jnp.asarray(self.index * length, np.uint32)
-        if hashes_its_index(op) and key.ndim == 0:
-            places = [lax.broadcasted_iota(np.uint32, out.shape, i) for i in range(out.ndim)]
-            places[dim] += start
-            strides = (math.prod(whole[i + 1 :]) for i in range(out.ndim))
-            return bits_at(key, zip(places, strides, strict=True), out.dtype)
         (drawn,) = bind(op.primitive, {**op.params, "shape": whole[key.ndim :]}, [key])
         padded = lengthened(drawn, dim, inner * self.group.padded)
-        return lax.dynamic_slice_in_dim(padded, start, length, dim)
+        return lax.dynamic_slice_in_dim(padded, jnp.uint32(self.index * length), length, dim)
+
+    def bits(self, out: Value, key: Any, places: Sequence[Any], shape: Sequence[int]) -> Any:
+        """The random bits at these places along each dim of a replica's array of this shape."""
+        places, whole = [x.astype(np.uint32) for x in places], list(shape)
+        if (dim := out.row_dim) is not None:
+            places[dim] += jnp.uint32(self.index * shape[dim])
+            whole[dim] = shape[dim] // self.size * self.group.rows
+        spread = (lax.broadcast_in_dim(x, out.shape, [i]) for i, x in enumerate(places))
+        strides = (math.prod(whole[i + 1 :]) for i in range(out.ndim))
+        return bits_at(key, zip(spread, strides, strict=True), out.dtype)
 
     def without_padding(self, op: Op, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `op`, masked if it reduces over rows and some of them are padding.
@@ -85,10 +91,10 @@ class RowSlice:
         inner = inners[0] if inners else value.shape[value.row_dim] // self.size
         row = lax.broadcasted_iota(np.int32, value.shape, value.row_dim) // inner % self.size
         real = self.index * self.size + row < self.group.rows
-        return jnp.where(real, array, _neutral(reduce, value.dtype))
+        return jnp.where(real, array, neutral(reduce, value.dtype))
 
 
-def _neutral(reduce: str, dtype: Any) -> np.ndarray:
+def neutral(reduce: str, dtype: Any) -> np.ndarray:
     if reduce == "sum" or dtype == np.bool_:
         return np.asarray(reduce == "min", dtype)
     if jnp.issubdtype(dtype, jnp.inexact):

@@ -2,12 +2,13 @@
 
 The *head* computes, on the whole batch, the sums that need no trained weight, such as a mask's
 count. The *body* runs on each micro-batch and gives its share of the *partial sums*. The *tail*
-turns those, added up, into the loss and `aux`. Because the loss is linear in them, their cotangents
-are known before any micro-batch runs.
+turns those, added up, into the loss and `aux`. Where the loss is linear in them, their cotangents
+are known before any micro-batch runs. Where it is not, a first pass collects them.
 """
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
@@ -22,7 +23,9 @@ from meshwright.ir.ops.table import form_after
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.ir.rows.facts import Rows
 from meshwright.ir.rows.retracing import with_derivatives
+from meshwright.ir.rows.tails import interacting_terms, is_share
 from meshwright.ir.trace import splice
+from meshwright.parallel.data.counterparts import counterparts
 
 Combine = Literal["sum", "mean", "max", "min", "rows", "only"]
 COMBINE: dict[Form, Combine] = {Form.LINEAR: "sum", Form.MAX: "max", Form.MIN: "min"}
@@ -42,6 +45,12 @@ class PartialSum:
     """With `dim`, where the rows of a "rows" partial sum lie."""
     output: int | None = None
     """If set, the share is this output of the loss as traced for the micro-batch itself."""
+    term: bool = False
+    """Whether the share is this value, as traced for the micro-batch itself."""
+
+    @property
+    def exact(self) -> bool:
+        return self.output is None and not self.term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +68,13 @@ class Split:
         return self.analysis.whole
 
     @property
+    def two_pass(self) -> bool:
+        return self.analysis.two_pass
+
+    @property
     def separable(self) -> bool:
         """Whether the body may also run on parts of a micro-batch, one for each replica."""
-        return not self.own_state and all(partial.output is None for partial in self.partial_sums)
+        return not self.own_state and all(partial.exact for partial in self.partial_sums)
 
     @functools.cached_property
     def head(self) -> Graph:
@@ -82,22 +95,25 @@ class Split:
             i
             for i, (partial, value) in enumerate(zip(self.partial_sums, inputs, strict=True))
             if value in read
-            and partial.combine != "rows"
+            and (partial.combine != "rows" or self.two_pass)
             and jnp.issubdtype(value.dtype, jnp.inexact)
         )
 
     def body(self, rows: int) -> Graph:
         """From `(*inputs, *counts)` to `(*shares, *state)`, for a micro-batch of `rows` rows."""
         whole = self.whole
-        shared = [partial.value for partial in self.partial_sums if partial.output is None]
+        shared = [partial.value for partial in self.partial_sums if partial.exact]
         wanted = [*shared, *(() if self.own_state else whole.state)]
         own = None if self.separable else self._own_trace(rows)
         exact = len(shared) == len(self.partial_sums)
         prints = _prints(self.analysis, rowed=True) if exact else []
+        terms = [partial.value for partial in self.partial_sums if partial.term]
+        twins = counterparts(self.analysis, own, rows, terms) if own and terms else {}
+        reused = [value for value in twins if value not in terms]
+        given = [*whole.graph.inputs, *self.counts]
         if wanted or prints:
             assert self.analysis.rows is not None
-            given = [*whole.graph.inputs, *self.counts]
-            part = extract(whole.graph, given, wanted, effects=prints)
+            part = extract(self.analysis.graph, [*given, *reused], wanted, effects=prints)
             part = self.analysis.rows.resize(part, rows)
             part = with_derivatives(part, (whole.variables[path] for path in whole.trained))
         else:
@@ -105,21 +121,24 @@ class Split:
         if own is None:
             return part
 
-        ops, results = list(part.ops), iter(part.outputs)
         names = dict(zip(own.inputs, part.inputs, strict=False))
-        outputs = rename(own.outputs, names)
-        ops += substitute(own.ops, names)
+        names |= zip(part.inputs[len(given) :], map(twins.__getitem__, reused), strict=False)
+        outputs, results = rename(own.outputs, names), iter(rename(part.outputs, names))
+        ops = substitute((*own.ops, *part.ops) if reused else (*part.ops, *own.ops), names)
         shares = []
         for partial in self.partial_sums:
-            share = next(results) if partial.output is None else outputs[partial.output]
+            if partial.output is None:
+                share = twins[partial.value] if partial.term else next(results)
+            else:
+                share = outputs[partial.output]
             if partial.combine == "mean":
                 weigh = _weighted(share, rows / whole.batch.rows)
                 ops += weigh.ops
                 share = weigh.outputs[0]
             shares.append(share)
         state = outputs[1 + len(whole.aux) :] if self.own_state else results
-        joined = Graph(part.inputs, tuple(ops), (*shares, *state))
-        effects = part.ops if exact else True
+        joined = Graph(part.inputs[: len(given)], tuple(ops), (*shares, *state))
+        effects = ops[: len(part.ops)] if exact else True
         return extract(joined, joined.inputs, joined.outputs, effects=effects)
 
     def joined(self, body: Graph) -> Graph:
@@ -153,16 +172,20 @@ def unsplit(analysis: BatchAnalysis, *, mark_rows: bool) -> Split:
     results = tuple(map(Value.like, (whole.loss, *whole.aux)))
     sums = tuple(PartialSum(value, "only", output=i) for i, value in enumerate(results))
     tail = Graph((*whole.graph.inputs, *results), (), results)
-    return Split(BatchAnalysis(whole, analysis.retrace), (), sums, tail, own_state=True)
+    return Split(
+        BatchAnalysis(whole, analysis.retrace, exact=False), (), sums, tail, own_state=True
+    )
 
 
 def split(analysis: BatchAnalysis, smallest: int) -> Split:
     """Split a loss for micro-batches, of which the smallest has `smallest` rows."""
     whole, rows = analysis.whole, analysis.rows
     results = [whole.loss, *whole.aux]
-    own = {} if analysis.reason is None else _own_sums(analysis, smallest)
     counts = [] if rows is None else _early_counts(analysis, rows)
     shared = [] if rows is None else _shared_sums(analysis, rows, set(counts))
+    terms = _terms(analysis, [*counts, *(partial.value for partial in shared)])
+    own = _own_sums(analysis, smallest, bool(terms)) if analysis.inexact else {}
+    shared = [*(x for x in shared if all(x.value is not term.value for term in terms)), *terms]
 
     outputs = [own[i].value if i in own else value for i, value in enumerate(results)]
     offered = [
@@ -170,13 +193,25 @@ def split(analysis: BatchAnalysis, smallest: int) -> Split:
         *counts,
         *(partial.value for partial in (*shared, *own.values())),
     ]
-    prints = [] if own else _prints(analysis, rowed=False)
-    tail = extract(whole.graph, offered, outputs, effects=prints)
+    prints = [] if analysis.inexact else _prints(analysis, rowed=False)
+    tail = extract(analysis.graph, offered, outputs, effects=prints)
     read = tail.read()
     sums = (*(partial for partial in shared if partial.value in read), *own.values())
     inputs = (*whole.graph.inputs, *counts, *(partial.value for partial in sums))
-    own_state = analysis.reason is not None or analysis.state_reads_rows
+    own_state = analysis.inexact is not None or analysis.state_reads_rows
     return Split(analysis, tuple(counts), sums, Graph(inputs, tail.ops, tail.outputs), own_state)
+
+
+def _terms(analysis: BatchAnalysis, exact: Sequence[Value]) -> list[PartialSum]:
+    """For `Task(exact=False)`, the terms of the loss that are averaged over the micro-batches."""
+    whole, rows = analysis.whole, analysis.rows
+    if analysis.exact or rows is None:
+        return []
+    terms = interacting_terms(whole.graph, rows, whole.loss)
+    tail = extract(whole.graph, [*whole.graph.inputs, *exact, *terms], [whole.loss])
+    if analysis.varies(tail) or terms == [whole.loss]:
+        return []
+    return [PartialSum(value, "mean", term=True) for value in terms]
 
 
 def _prints(analysis: BatchAnalysis, *, rowed: bool) -> list[Op]:
@@ -221,19 +256,19 @@ def _early_counts(analysis: BatchAnalysis, rows: Rows) -> list[Value]:
 def _shared_sums(analysis: BatchAnalysis, rows: Rows, counts: set[Value]) -> list[PartialSum]:
     """Every value that micro-batches can compute exactly. The tail takes the last ones it can."""
     sums = []
-    for value in (value for op in analysis.whole.graph.ops for value in op.outputs):
+    for value in (value for op in analysis.graph.ops for value in op.outputs):
         fact = rows.fact(value)
-        if fact.mixed or value in counts or value not in analysis.from_model:
+        if value in counts or value not in analysis.from_model or not is_share(rows, value):
             continue
-        if value in rows.partial_sums:
+        if fact.dim is None:
             sums.append(PartialSum(value, COMBINE[rows.partial_sums[value]]))
-        elif fact.dim is not None and fact.position is None and not fact.never:
+        else:
             inner = fact.inner or value.shape[fact.dim] // rows.count
             sums.append(PartialSum(value, "rows", fact.dim, inner))
     return sums
 
 
-def _own_sums(analysis: BatchAnalysis, smallest: int) -> dict[int, PartialSum]:
+def _own_sums(analysis: BatchAnalysis, smallest: int, by_terms: bool) -> dict[int, PartialSum]:
     """The outputs in which rows interact, by index: each micro-batch computes its own."""
     whole, rows = analysis.whole, analysis.rows
     affected = analysis.from_model
@@ -242,9 +277,9 @@ def _own_sums(analysis: BatchAnalysis, smallest: int) -> dict[int, PartialSum]:
         mixed = (v for op in loss.ops if rows.touches(op) for v in op.outputs if rows.fact(v).mixed)
         affected = whole.graph.reached([*mixed, *analysis.statistics])
     other = analysis.other or _trace_microbatch(analysis, smallest)
-    sums = {0: PartialSum(Value.like(whole.loss), "mean", output=0)}
+    sums = {} if by_terms else {0: PartialSum(Value.like(whole.loss), "mean", output=0)}
     for i, (value, twin) in enumerate(zip(whole.aux, other.aux, strict=True), start=1):
-        if value is not whole.loss and value not in affected:
+        if by_terms if value is whole.loss else value not in affected:
             continue
         dims = [a for a, (n, m) in enumerate(zip(value.shape, twin.shape, strict=True)) if n != m]
         if not dims:

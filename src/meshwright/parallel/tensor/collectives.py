@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.interpreter import Apply, apply
 from meshwright.ir.layers import SUMMED
-from meshwright.sharding.axes import ROWS, TENSOR
+from meshwright.sharding.axes import POOL, ROWS, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class TensorAxis:
         """A replica's work may be traced before it enters the replica's `shard_map`."""
         if not self.manual:
             return contextlib.nullcontext()
-        types = dict.fromkeys(ROWS.names, AxisType.Manual)
+        types = dict.fromkeys(POOL.on(self.mesh).names, AxisType.Manual)
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh.update_axis_types(types))
 
     def lay_out(self, array: jax.Array, dim: int | None, like: Value) -> Any:

@@ -170,7 +170,7 @@ class Features:
         along: dict[int, Feature] = {}
         for value, labels in zip(op.inputs, rule.inputs, strict=True):
             for dim, feature in self._along.get(value, {}).items():
-                if op.name in _RANKING and value.shape[dim] in self.flow.experts.counts:
+                if op.name in _RANKING and value.shape[dim] in self.flow.expert_counts:
                     feature.root.routes = True
                 if (label := labels[dim]) is not None:
                     along[label] = along.get(label, feature).join(feature)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection
 
 from meshwright.ir import bodies
+from meshwright.ir.experts import EXPERTS, expert_count
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims
 from meshwright.ir.ops.record import Kind
@@ -41,6 +42,8 @@ class Flow:
         self.cuts: dict[Op, Cut] = {}
         self.rules = {op: self._rule(op) for op in self.ops if not op.bodies}
         self.experts = find_experts(self.rules, self.weights, self.batch)
+        routed = (expert_count(op) for op in self.ops if op.name == EXPERTS)
+        self.expert_counts = {*self.experts.counts, *routed}
 
     def weight_of(self, op: Op) -> int | None:
         """Which input is the weight, if `op` multiplies by one or looks up the batch in one."""

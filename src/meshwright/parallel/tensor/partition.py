@@ -71,12 +71,22 @@ class _Partitioner:
         for op in graph.ops:
             if op.bodies:  # A custom derivative is left as its author wrote it.
                 bodies = op.bodies if op.name == "custom" else tuple(map(self.graph, op.bodies))
-                writer.ops.append(op.replace(bodies=bodies))
+                writer.ops.append(op.replace(inputs=self._entering(writer, op), bodies=bodies))
             elif op in self._found.work:
                 self._write(writer, op, self._found.work[op])
             else:
                 writer.ops.append(op)
         return Graph(graph.inputs, tuple(writer.ops), graph.outputs)
+
+    def _entering(self, writer: "_Writer", op: Op) -> tuple[Value, ...]:
+        """A mixture's inputs are gathered once, and not for each block of tokens."""
+        if (work := self._found.work.get(op)) is None:
+            return op.inputs
+        return tuple(
+            value if held == needed else writer.add(op, "relayout", value, source=held, target=None)
+            for value, needed in zip(op.inputs, work.inputs, strict=True)
+            for held in [self._found.split.get(value)]
+        )
 
     def _write(self, writer: "_Writer", op: Op, work: Work) -> None:
         inputs = list(op.inputs)
@@ -167,5 +177,10 @@ def _instead(
     op: Op, name: str, inputs: Sequence[Value], outputs: Sequence[Value], params: dict[str, Any]
 ) -> Op:
     return op.replace(
-        name=name, inputs=tuple(inputs), outputs=tuple(outputs), params=params, primitive=None
+        name=name,
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        params=params,
+        primitive=None,
+        bodies=(),
     )

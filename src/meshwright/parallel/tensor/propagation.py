@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from meshwright.frontends.base import is_inexact
 from meshwright.ir.bodies import follow
+from meshwright.ir.experts import BY_ROW, EXPERTS
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.dims import Dims, Labels
 from meshwright.parallel.tensor.features import Features
@@ -14,9 +15,8 @@ from meshwright.parallel.tensor.features import Features
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Collective:
-    """One collective among the devices of the tensor axis, each time that `op` runs."""
+class Collective(NamedTuple):
+    """One collective among the devices of an axis, each time that `op` runs."""
 
     kind: Kind
     value: Value
@@ -99,8 +99,28 @@ class Propagation:
 
     def _forward(self, graph: Graph) -> None:
         for op in graph.ops:
-            if any(value in self.split for value in op.inputs):
-                follow(op, self._forward, self._pass, self._carry) if op.bodies else self._visit(op)
+            if not any(value in self.split for value in op.inputs):
+                continue
+            if op.name == EXPERTS:
+                self._route(op)
+            elif op.bodies:
+                follow(op, self._forward, self._pass, self._carry)
+            else:
+                self._visit(op)
+
+    def _route(self, op: Op) -> None:
+        """An expert picks its rows from all the tokens, so only features stay split."""
+        (body,), needed = op.bodies, list[int | None]([None])
+        for outer, inner, role in zip(op.inputs[1:], body.inputs, op.params["roles"], strict=True):
+            dim = self.split.get(outer, -1) + inner.ndim - outer.ndim
+            stays = outer in self.split and dim >= (role in BY_ROW)
+            self._set(inner, dim if stays else None, False)
+            needed.append(self.split[outer] if stays else None)
+        before, self._sequence_parallel = self._sequence_parallel, False
+        self._forward(body)
+        self._sequence_parallel = before
+        self._pass(body.outputs[0], op.outputs[0], op.outputs[0].ndim - body.outputs[0].ndim)
+        self.work[op] = Work(tuple(needed), self.split.get(op.outputs[0]))
 
     def _carry(self, start: Value, end: Value) -> bool:
         if late := start not in self.split and end in self.split:

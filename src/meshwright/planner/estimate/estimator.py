@@ -1,7 +1,7 @@
 """Step time: kernels, collectives, the pipeline's bubble, the update and dispatch, added up."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +10,17 @@ from meshwright.lowering.step import Step
 from meshwright.planner.estimate.footprint import Footprint, row_share
 from meshwright.planner.estimate.pacing import Pipeline
 from meshwright.planner.estimate.rates import Rates, Ring
+from meshwright.planner.estimate.share import COLLECTIVES, Share
 from meshwright.planner.estimate.state import Sizes
 from meshwright.planner.estimate.workload import (
     AGAIN,
     BACKWARD,
-    COLLECTIVES,
     FORWARD,
     WEIGHTS,
     Array,
-    Share,
 )
 from meshwright.plans.estimate import Estimate, PieceTime
+from meshwright.sharding.axes import CONTEXT, EXPERT, POOL, STATE, TENSOR, Role
 
 
 class _Passes(NamedTuple):
@@ -32,12 +32,28 @@ class _Passes(NamedTuple):
     """Their sum over all segments, by cause."""
 
 
+class _Rings(NamedTuple):
+    """Each is among the devices of one role."""
+
+    tensor: Ring
+    context: Ring
+    expert: Ring
+    state: Ring
+    within: Ring
+    """Those of a shard group that have the same experts."""
+    across: Ring
+    """One of each shard group."""
+
+
 class Estimator:
     """Estimates any number of steps of one task, and shares all that they have in common."""
 
     def __init__(self, footprint: Footprint, rates: Rates) -> None:
         self.footprint, self.load, self.rates = footprint, footprint.load, rates
-        self._passes = functools.cache(self._passes_of)
+        self._passes, self._rings_for = (
+            functools.cache(self._passes_of),
+            functools.cache(self._rings_of),
+        )
         self._live = np.array([segment.live for segment in self.load.chain.segments], float)
         self._cpu_processes = rates.platform == "cpu" and rates.devices > rates.host_devices
 
@@ -76,29 +92,39 @@ class Estimator:
         )
 
     def _passes_for(self, step: Step) -> _Passes:
-        part = self.load.share(step.tensor)
-        return self._passes(part, step.plan.remat, row_share(step), step.plan.data > 1)
+        rings, twice = self._rings(step), step.microbatches.two_pass
+        expert = rings.expert if self.load.fuse else Ring()
+        links = ("tensor", rings.tensor), ("context", rings.context), ("expert", expert)
+        return self._passes(
+            self.footprint.share(step), step.plan.remat, row_share(step), links, twice
+        )
 
-    def _passes_of(self, part: Share, remat: str, share: float, replicas: bool) -> _Passes:
-        tensor = part.layouts.degree
-        kernels, collectives = part.kernels(remat), part.collectives(remat)
+    def _passes_of(
+        self, part: Share, remat: str, share: float, links: Sequence[tuple[str, Ring]], twice: bool
+    ) -> _Passes:
+        """With `twice`, a first forward pass counts as recomputation."""
         layer = self.load.by_layer(part.activations("none", False))
         working = (layer[0] + share * layer[1]).max()
+        kernels = part.kernels(remat)
         seconds, is_matmul = self.rates.kernels(kernels.columns, share, working)
         matmuls, others = kernels.total(seconds * is_matmul), kernels.total(seconds * ~is_matmul)
-
-        kinds, fixed, scaled = collectives.columns
-        ring = self.rates.ring(tensor, 1, tensor * (1 + replicas))
-        rounds = 1 + (kinds == COLLECTIVES.index("all_reduce"))
-        parts = np.where(kinds == COLLECTIVES.index("all_to_all"), tensor, 1)
-        traffic = collectives.total(rounds * ring.gather((fixed + share * scaled) / parts))
-
-        each = matmuls + others + traffic
+        traffic = {f"{axis} traffic": np.zeros_like(matmuls) for axis, _ in links}
+        for axis, ring in ((axis, ring) for axis, ring in links if ring.devices > 1):
+            collectives = part.collectives(remat, axis, ring.devices)
+            kinds, fixed, scaled = collectives.columns
+            rounds, nbytes = 1 + (kinds == COLLECTIVES.index("all_reduce")), fixed + share * scaled
+            exchanged = ring.latency + ring.exchange * nbytes / ring.devices
+            is_exchange = kinds == COLLECTIVES.index("all_to_all")
+            each = np.where(is_exchange, exchanged, rounds * ring.gather(nbytes))
+            traffic[f"{axis} traffic"] = collectives.total(each)
+        for table in (matmuls, others, *traffic.values()):
+            table[AGAIN] += twice * table[FORWARD]
+        each = matmuls + others + sum(traffic.values())
         causes = {
             "products": matmuls[:AGAIN].sum(),
             "other operations": others[:AGAIN].sum(),
             "recomputation": (matmuls + others)[AGAIN].sum(),
-            "tensor traffic": traffic.sum(),
+            **{cause: table.sum() for cause, table in traffic.items()},
         }
         passes = np.array([each[FORWARD], each[BACKWARD] + each[AGAIN], each[WEIGHTS]])
         return _Passes(passes, {cause: float(x) for cause, x in causes.items()})
@@ -111,7 +137,7 @@ class Estimator:
         passes[2] += self._adding_up(step, sizes)
         size = plan.devices // plan.stages
         hosts = np.multiply(step.staging.placement, size) // self.rates.host_devices
-        crossing = self._live[list(starts[1:])] * row_share(step) / plan.tensor
+        crossing = self._live[list(starts[1:])] * row_share(step) / (plan.tensor * plan.context)
         return passes, self.rates.send(crossing, hosts[1:] != hosts[:-1]) * (plan.stages > 1)
 
     def _adding_up(self, step: Step, sizes: Sizes) -> Array:
@@ -120,22 +146,45 @@ class Estimator:
         loops = step.microbatches.count > 1 or step.staging.pipelined
         return np.asarray(moved * loops / self.rates.bandwidth)
 
-    def _ring(self, step: Step) -> Ring:
-        return self.rates.ring(step.plan.data, step.plan.tensor, step.plan.data * step.plan.tensor)
+    def _rings(self, step: Step) -> _Rings:
+        return self._rings_for(tuple(step.sharding.axes.items()))
+
+    def _rings_of(self, sizes: Sequence[tuple[str, int]]) -> _Rings:
+        axes = dict(sizes)
+
+        def ring(role: Role) -> Ring:
+            stage = POOL.size(axes) * TENSOR.size(axes)
+            if role is TENSOR:  # It is priced alike however many replicas there are.
+                stage = min(stage, 2 * role.size(axes))
+            devices = role.size(axes)
+            return self.rates.ring(devices, role.stride(axes), stage) if devices > 1 else Ring()
+
+        return _Rings(*map(ring, (TENSOR, CONTEXT, EXPERT, STATE, STATE - EXPERT, POOL - STATE)))
+
+    def _in_group(self, step: Step, nbytes: Array, experts: Array, messages: Array) -> Array:
+        """The seconds of a gather or a scatter in a shard group. `experts` are among `nbytes`."""
+        rings = self._rings(step)
+        experts = experts * self.load.fuse
+        dense = rings.state.gather(nbytes - experts, messages) * (nbytes > experts)
+        return np.asarray(dense + rings.within.gather(experts, messages) * (experts > 0))
 
     def _sends_in_passes(self, step: Step, sizes: Sizes) -> bool:
-        return step.plan.data > 1 and (not step.microbatches.manual or bool(sizes.regathered.any()))
+        pool = step.plan.data * step.plan.context
+        return pool > 1 and (not step.microbatches.manual or bool(sizes.regathered.any()))
 
     def _traffic_in_passes(self, step: Step, sizes: Sizes, passes: Array) -> Array:
         """The collectives among the replicas that each piece's two passes cannot hide."""
         if not self._sends_in_passes(step, sizes):
             return np.zeros_like(passes[:2])
-        ring, messages = self._ring(step), self._messages(sizes)
-        gather = ring.gather(sizes.regathered, messages) * (sizes.regathered > 0)
-        # Where XLA divides the rows, it reduces each gradient as the matmul wrote it.
-        reduced = sizes.scattered if step.microbatches.manual else sizes.fresh
-        reduce = ring.gather(reduced, messages) * (2 if step.plan.shard == "none" else 1)
-        traffic = np.array([gather, gather + reduce])
+        experts, messages = self.footprint.state.held(step).experts, self._messages(sizes)
+        gather = self._in_group(step, sizes.regathered, experts.regathered, messages)
+        if step.microbatches.manual:
+            reduce = self._in_group(step, sizes.scattered, experts.scattered, messages)
+        else:  # Where XLA divides the rows, it reduces each gradient as the matmul wrote it.
+            reduce = self._in_group(step, sizes.fresh, experts.fresh, messages)
+            reduce = reduce * (2 if step.plan.shard == "none" else 1)
+            reduce += 2 * self._rings(step).across.gather(sizes.reduced, messages)
+        traffic = np.array([gather, gather * (1 + step.microbatches.two_pass) + reduce])
         work = np.array([passes[0], passes[1] + passes[2]])
         return np.asarray(traffic - self.rates.traits.overlap * np.minimum(traffic, work))
 
@@ -147,12 +196,18 @@ class Estimator:
 
     def _closing(self, step: Step, backward: Array) -> tuple[float, float, float]:
         """The seconds after the last backward pass: data traffic, tied weights, and the update."""
-        _, _, own, copies, _ = self.footprint.state.held(step)
-        ring, messages = self._ring(step), self._messages(own)
+        _, _, own, copies, _, by_piece = self.footprint.state.held(step)
+        experts, messages = (
+            Sizes(*Pipeline.of(step).by_stage(np.array(by_piece))),
+            self._messages(own),
+        )
         messages = np.minimum(messages, 1) if step.buckets else messages
         rounds, unreduced = 2 if step.plan.shard == "none" else 1, own.unreduced + copies.unreduced
-        reduce = rounds * ring.gather(unreduced, messages * (rounds == 1) + 1) * (unreduced > 0)
-        gather = ring.gather(own.shared, messages) * (own.shared > 0)
+        calls = messages * (rounds == 1) + 1
+        reduce = rounds * self._in_group(step, unreduced, experts.unreduced, calls)
+        if step.microbatches.manual:
+            reduce += 2 * self._rings(step).across.gather(own.reduced + copies.reduced, messages)
+        gather = self._in_group(step, own.shared, experts.shared, messages)
         if step.microbatches.count == step.plan.stages == 1:  # Nothing overlaps the end of a loop.
             reduce = reduce - self.rates.traits.overlap * np.minimum(reduce, backward)
         crosses = np.array(self.rates.devices > self.rates.host_devices)

@@ -9,8 +9,9 @@ import numpy as np
 from meshwright.lowering.step import Step
 from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY
 from meshwright.planner.estimate.pacing import Pipeline, by_stage
+from meshwright.planner.estimate.share import Share
 from meshwright.planner.estimate.state import StateBytes
-from meshwright.planner.estimate.workload import Array, Share, Workload
+from meshwright.planner.estimate.workload import Array, Workload
 
 # A tile's scores, and their gradient.
 _LIVE_TILES = 2
@@ -34,9 +35,13 @@ class Footprint:
         self.load, self.state = load, StateBytes(load)
         self._amounts, self._tiles = functools.cache(self._amounts_of), functools.cache(_tiles_of)
         self._activations = functools.cache(self._activations_of)
+        self._share = functools.cache(functools.partial(Share, load))
+
+    def share(self, step: Step) -> Share:
+        return self._share(step.tensor, step.plan.context)
 
     def activations(self, step: Step) -> Activations:
-        share, starts = self.load.share(step.tensor), self.state.held(step).starts
+        share, starts = self.share(step), self.state.held(step).starts
         placement = step.staging.placement
         return self._activations(share, step.plan.remat, starts, placement, row_share(step))
 
@@ -62,20 +67,24 @@ class Footprint:
 
     def by_kind(self, step: Step, in_flight: Array) -> dict[str, Array]:
         """Each stage's bytes, given those that its micro-batches in flight keep."""
-        _, _, own, copies, layer = self.state.held(step)
+        _, _, own, copies, layer, _ = self.state.held(step)
         _, working, handed = self.activations(step)
         count, stage = step.microbatches.count, np.arange(step.plan.stages)
         if Pipeline.of(step).splits:
             in_flight = in_flight + handed * np.minimum(stage + 1, count)
         # One layer is in use while the next is gathered.
         regathered = np.minimum(2 * layer.regathered, own.regathered + copies.regathered)
+        working = working + np.maximum(layer.fresh * (count > 1), layer.scattered)
+        if step.microbatches.two_pass:  # The last stage runs the tail, for all rows at once.
+            results, tail = np.outer(self.load.tail, stage == step.staging.placement[-1])
+            working = np.maximum(working, tail / step.plan.data) + results
         return {
             "weights": own.weights + copies.weights,
             "gradients": own.sums + copies.sums,
             "slots": own.slots + self.state.loose * (stage == 0),
             "activations": in_flight,
             "gathered": own.copies + copies.copies + regathered,
-            "working": working + np.maximum(layer.fresh * (count > 1), layer.scattered),
+            "working": working,
         }
 
     def _amounts_of(

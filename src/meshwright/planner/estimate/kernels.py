@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import flops, matmul_flops
 from meshwright.ir.bodies import arguments, carried, differentiated
+from meshwright.ir.experts import EXPERTS
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
+from meshwright.parallel.expert.dispatch import COMPUTED
 
 # A function such as `exp` is a polynomial of about this many operations.
 _SLOW_OPERATIONS = 8
@@ -132,7 +134,10 @@ class _Fusion:
         positions = arguments(op, body).items()
         data = [v for v, i in positions if op.inputs[i] in self._active or i in carried(op)]
         steps = op.params["length"] if op.name == "scan" else 1
-        return _Fusion(inner, data, {}, span, times * steps).works()
+        found = _Fusion(inner, data, {}, span, times * steps).works()
+        if op.name == EXPERTS:
+            return (dataclasses.replace(work, computed=COMPUTED) for work in found)
+        return found
 
     def _kernel(self, op: Op, span: range, times: float) -> Iterator[Work]:
         """Tiles do the work of the user's own operations. A library stores no scores."""

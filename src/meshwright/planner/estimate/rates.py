@@ -18,6 +18,8 @@ class Ring:
     devices: int = 1
     latency: float = 0.0
     seconds_per_byte: float = 0.0
+    exchange: float = 0.0
+    """The seconds for each byte that a device has in an all-to-all."""
 
     def gather(self, nbytes: Any, messages: Any = 1) -> Any:
         """The seconds to make `nbytes` whole on every device."""
@@ -82,6 +84,8 @@ class Rates:
             (hops * link.latency + (far - 1) * network.latency) * self.traits.skew,
             (1 - 1 / near) / (link.bandwidth * link.count)
             + (far - 1) / devices / network.bandwidth,
+            max((near - 1) / (link.bandwidth * link.count), (devices - near) / network.bandwidth)
+            / devices,
         )
 
     def send(self, nbytes: Array, crosses_hosts: Array) -> Array:

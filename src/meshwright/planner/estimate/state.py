@@ -12,7 +12,7 @@ from meshwright.parallel.pipeline.staging import Staging
 from meshwright.parallel.state import Kind, Kinds, StateSharding
 from meshwright.planner.estimate.pacing import by_stage
 from meshwright.planner.estimate.workload import Array, Workload
-from meshwright.sharding.axes import STATE
+from meshwright.sharding.axes import EXPERT, POOL, STATE
 
 
 class Sizes(NamedTuple):
@@ -56,6 +56,8 @@ class Held(NamedTuple):
     """For each stage, those that it reads and another keeps."""
     layer: Sizes
     """For each stage, the most of any one layer."""
+    experts: Sizes
+    """The part of `pieces` that is experts, where devices share them out."""
 
 
 class _Places(NamedTuple):
@@ -85,7 +87,13 @@ class StateBytes:
         pieces, copies, layers = (sizes @ each for each in places)
         largest = by_stage(np.maximum.reduceat(layers, starts, -1), staging.placement, np.maximum)
         stages = by_stage(pieces, staging.placement)
-        return Held(starts, Sizes(*pieces), Sizes(*stages), Sizes(*copies), Sizes(*largest))
+        apart = [
+            EXPERT.size(sharding.axes) > 1 and x.expert_dim is not None for x in sharding.layouts
+        ]
+        experts = Sizes(*(sizes * apart) @ places[0])
+        return Held(
+            starts, Sizes(*pieces), Sizes(*stages), Sizes(*copies), Sizes(*largest), experts
+        )
 
     def _places_of(self, kinds: Kinds, staging: Staging) -> _Places:
         chain, count = self._load.chain, len(staging.placement)
@@ -110,14 +118,21 @@ class StateBytes:
 
     def _sizes(self, sharding: StateSharding, kind: Kind, manual: bool) -> Sizes:
         layouts, compute = sharding.layouts[kind], self._load.task.task.compute_dtype
-        stored, whole, updated = (
+        gathered = STATE if kind.expert_dim is None or not self._load.fuse else STATE - EXPERT
+        stored, taken, whole, updated = (
             sharding.nbytes(spec, kind.shape, np.dtype("int8"))
-            for spec in (layouts.stored, STATE.without(layouts.stored), layouts.gradient)
+            for spec in (
+                layouts.stored,
+                layouts.taken,
+                gathered.without(layouts.stored),
+                layouts.gradient,
+            )
         )
         size, summed = kind.dtype.itemsize, wide(kind.dtype).itemsize * kind.trained
         casts = kind.parameter and compute is not None and compute != kind.dtype
         read = whole * (compute.itemsize if casts else size) * kind.parameter
-        each, once = layouts.regathered, kind.parameter and not layouts.regathered
+        each = POOL.splits(layouts.taken) and (taken < whole or kind.expert_dim is None)
+        once = kind.parameter and not each
         local = manual and not each
         gathers = whole > updated and (whole == stored or not each)
         slots = zip(layouts.slots, kind.slots, strict=True)
@@ -128,7 +143,7 @@ class StateBytes:
             regathered=read * each,
             fresh=read * kind.trained,
             scattered=whole * summed * each,
-            sums=(whole if local else updated) * summed,
+            sums=(whole if local else taken if manual else updated) * summed,
             unreduced=whole * summed * local,
             reduced=updated * summed,
             shared=whole * size * gathers * kind.trained,

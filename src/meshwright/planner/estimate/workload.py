@@ -1,28 +1,28 @@
-"""A device's FLOPs, residuals and tensor collectives for a micro-batch, segment by segment."""
+"""A loss's kernels and residuals, read once for all the plans that are tried."""
 
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from meshwright.cost.activations import Residual, residuals_of
+from meshwright.cost.activations import Residual, graph_residuals, residuals_of
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import Counter
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import rematerialize
 from meshwright.lowering.fusion import fused_loss
-from meshwright.parallel.tensor.layouts import TensorSplit
-from meshwright.parallel.tensor.propagation import Collective
+from meshwright.lowering.step import findings_of
+from meshwright.parallel.context.sequence import SequenceSplit
+from meshwright.parallel.data.split import split
 from meshwright.patterns.formula import CROSS_ENTROPY
 from meshwright.patterns.fusing import Recognised
 from meshwright.planner.cuts import chain_of
-from meshwright.planner.estimate.kernels import SIDES, Work, works
+from meshwright.planner.estimate.kernels import works
 from meshwright.planner.review import example_analysis
 from meshwright.task import TracedTask
 
@@ -31,9 +31,6 @@ Amount = tuple[float, float]
 """A part that is fixed, and a part that shrinks with a device's share of the example's rows."""
 
 FORWARD, BACKWARD, WEIGHTS, AGAIN = PHASES = range(4)
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-# The sides that are assumed of a kernel whose matmuls we cannot see.
-_OPAQUE_SIDE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +73,8 @@ class Workload:
     """A task's loss, read once for all the plans that are tried."""
 
     def __init__(self, task: TracedTask, target: Target, fuse: bool) -> None:
-        self.task, self.fuse = task, fuse
+        self.task = task = task.under(fuse)
+        self.fuse = fuse
         self.loss = task.loss_graph(task.example, True)
         found = fused_loss(self.loss, target) if fuse else Recognised(self.loss.graph, ())
         self.graph, self.findings = found.graph, found.findings
@@ -85,7 +83,7 @@ class Workload:
         self.residuals = functools.cache(self._residuals)
         self.recomputed = functools.cache(self._recomputed)
         self.runs = functools.cache(self._runs)
-        self.share = functools.cache(functools.partial(Share, self))
+        self.sequence = functools.cache(self._sequence)
         self.row_dim = functools.cache(self._row_dim)
         self.works = works(self.backward("none"), self.loss.leaves, self.chain.made)
         analysis = example_analysis(task)
@@ -112,6 +110,25 @@ class Workload:
         """For each segment, along the last dim, the sum over the layer that it is part of."""
         lengths = np.diff([*self.chain.layers, segments.shape[-1]])
         return np.repeat(np.add.reduceat(segments, self.chain.layers, -1), lengths, -1)
+
+    def _sequence(self, degree: int) -> SequenceSplit | None:
+        if degree == 1:
+            return None
+        return SequenceSplit(
+            self.loss.backbone(self.graph), self.findings or findings_of(self.task), degree
+        )
+
+    @functools.cached_property
+    def tail(self) -> tuple[float, float]:
+        """For two passes, the bytes of the rows' results and cotangents, and of the tail's work."""
+        if self._rows is None:
+            return 0, 0
+        found = split(example_analysis(self.task), self.task.example.rows)
+        tail, sums = found.loss_tail, [partial.value for partial in found.partial_sums]
+        made = (value for op in tail.ops for value in op.outputs if self.row_dim(value) is not None)
+        residuals = graph_residuals(tail, sums, [*sums, *self.loss.leaves])
+        work = sum(x.nbytes for x in residuals) + 2 * max((x.nbytes for x in made), default=0)
+        return 2 * sum(value.nbytes for value in sums), work
 
     def _recomputed(self, remat: str) -> set[Value] | None:
         """The values that the backward pass computes again. `None` stands for all."""
@@ -182,148 +199,3 @@ class Workload:
     def _on_batch(self) -> set[Value]:
         inside = [x for op in self.loss.graph.walk() for b in op.bodies for x in b.ops]
         return self.loss.graph.reached(self.loss.leaves) | {v for x in inside for v in x.outputs}
-
-
-class Share:
-    """One device's part of a workload, under one tensor degree."""
-
-    def __init__(self, workload: Workload, layouts: TensorSplit) -> None:
-        self._load, self.layouts, self._tensor = workload, layouts, layouts.degree
-        self._segments = len(workload.chain.segments)
-        self.kernels = functools.cache(self._kernels)
-        self.collectives = functools.cache(self._collectives)
-        self.activations = functools.cache(self._activations)
-        self.tiles = functools.cache(self._tiles)
-
-    def nbytes(self, values: Iterable[Value]) -> Amount:
-        """The bytes of these values on a device."""
-        found, split, row_dim = [0.0, 0.0], self.layouts.split, self._load.row_dim
-        for value in values:
-            parts = self._tensor if value in split else 1
-            found[row_dim(value) is not None] += value.nbytes / parts
-        return found[0], found[1]
-
-    @functools.cached_property
-    def largest(self) -> Array:
-        """For each segment, the `Amount` of the largest activation that it writes."""
-        found = np.zeros((self._segments, 2))
-        for work in self._load.works:
-            size = self.nbytes(work.within.outputs if work.within else work.moved[-1:])
-            if sum(size) > found[work.span[0]].sum():
-                found[work.span.start : work.span.stop] = size
-        return found.T
-
-    def _tiles(self, kind: str) -> Array:
-        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients.
-
-        A mask that a library holds counts as one tile.
-        """
-        found = np.zeros((self._segments, 5))
-        for op, span in self._load.spans.items():
-            kernel, own = op.params["kernel"], [0.0] * 5
-            if op.name == kind and not kernel.library:
-                scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
-                tile = kernel.tile_bytes * scores.dtype.itemsize / 4
-                own = [tile, *self.nbytes([scores]), *self.nbytes(inputs)]
-            elif op.name == kind and (mask := kernel.library.mask):
-                own[0] = own[1 + (mask.row_dim is not None)] = mask.nbytes
-            found[span.start : span.stop] = np.maximum(found[span.start], own)
-        return found.T
-
-    @functools.cached_property
-    def handed(self) -> Array:
-        """For each segment, the `Amount` that the weights' gradients need if they are put off."""
-        found = np.zeros((self._segments, 2))
-        for work in self._load.works:
-            if work.matmuls and work.weights and not work.within:
-                size = self.nbytes((*work.gradients, *work.op.outputs))
-                found[work.span.start : work.span.stop] += np.multiply(size, work.times)
-        return found.T
-
-    def _activations(self, remat: str, apart: bool) -> Array:
-        """For each segment, the `Amount` that it keeps for the backward pass."""
-        # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
-        gathered = {x.value for x in self._gathers} if remat == "none" else set()
-        found = np.zeros((self._segments, 2))
-        for item, span in self._load.residuals(remat, apart):
-            copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
-            found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
-        return found.T
-
-    @functools.cached_property
-    def _gathers(self) -> list[Collective]:
-        forward = (x for x in self.layouts.collectives if not x.backward)
-        return [x for x in forward if x.kind == "all_gather" and x.value in self.layouts.split]
-
-    @functools.cached_property
-    def _amounts(self) -> list[tuple[float, ...]]:
-        """For each work: whether it is in 16 bits, then the other columns of `kernels`."""
-        found = []
-        for work in self._load.works:
-            op = work.op
-            rows = any(self._load.row_dim(v) is not None for v in (*op.outputs, *op.inputs))
-            divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
-            part = work.computed / (self._tensor if divided else 1)
-            fixed, scaled = (0, part) if rows else (part, 0)
-            counts = (work.matmuls, work.elements, work.draws)
-            amounts = [x for count in counts for x in (count * fixed, count * scaled)]
-            sides = self._inverse_sides(op) if work.matmuls else (0, 0)
-            half = bool(work.matmuls) and work.half
-            found.append(
-                (half, *sides, *amounts, *(x * work.computed for x in self.nbytes(work.moved)))
-            )
-        return found
-
-    def _kernels(self, remat: str) -> Table:
-        """Columns: 16 bits or not; the sum of 1/side; FLOPs, elements, draws and bytes."""
-        runs = self._load.runs(remat)
-        return Table(runs.bins, runs.times, (runs.terms @ self._terms).T, self._segments)
-
-    @functools.cached_property
-    def _terms(self) -> Array:
-        """The columns of `kernels` for each work, and then what its derivative adds to those."""
-        own = np.array(self._amounts, float).reshape(-1, 11)
-        # A derivative reads what the forward pass did, and also writes its gradients.
-        more = np.zeros_like(own)
-        more[:, 5:7] = own[:, 5:7]
-        more[:, 9:] = np.reshape([self.nbytes(x.gradients) for x in self._load.works], (-1, 2))
-        return np.vstack([own, more])
-
-    def _collectives(self, remat: str) -> Table:
-        """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
-        again, rows = self._load.recomputed(remat), []
-        places = {work.op: work for work in self._load.works}
-        for collective in self.layouts.collectives:
-            op, value = collective.op, collective.value
-            work = places.get(op) or self._neighbours.get(value)
-            span = work.span if work else self._load.chain.made.get(value, range(1))
-            times = work.times if work else 1 / len(span)
-            size = (value.nbytes, 0) if self._load.row_dim(value) is None else (0, value.nbytes)
-            columns = (COLLECTIVES.index(collective.kind), *size)
-            rows.append((BACKWARD if collective.backward else FORWARD, span, times, columns))
-            if not collective.backward and (again is None or value in again):
-                rows.append((AGAIN, span, times, columns))
-        return Table.of(rows, 3, self._segments)
-
-    @functools.cached_property
-    def _neighbours(self) -> dict[Value, Work]:
-        """For a collective whose own operation is free, a work that runs as often."""
-        return {v: work for work in self._load.works for v in (*work.op.inputs, *work.op.outputs)}
-
-    def _inverse_sides(self, op: Op) -> Amount:
-        """The sum of 1/side over a matmul's three sides. One of them may hold the rows."""
-        if op.name not in SIDES:
-            return 1 / _OPAQUE_SIDE, 0
-        values, sides = (*op.inputs[:2], op.outputs[0]), SIDES[op.name](op)
-        split, halved = self.layouts.split, None
-        if op in self.layouts.divided:
-            # The weight's layout tells how the work is divided. The others may be gathered.
-            ranked = sorted(range(3), key=lambda i: self._load.row_dim(values[i]) is not None)
-            halved = next(((i, split[values[i]]) for i in ranked if values[i] in split), None)
-        found = [0.0, 0.0]
-        for dims in sides:
-            first = dims[0][0] if dims else 0
-            size = math.prod(values[i].shape[dim] for i, dim in dims if i == first)
-            rows = any(self._load.row_dim(values[i]) == dim for i, dim in dims)
-            found[rows] += (self._tensor if halved in dims else 1) / max(size, 1)
-        return found[0], found[1]

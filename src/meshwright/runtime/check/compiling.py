@@ -18,7 +18,6 @@ from meshwright.runtime.check.kernels import CUDNN_ATTENTION, kernels
 from meshwright.runtime.check.result import SEND, Check, Traffic
 from meshwright.runtime.dry_run import DryRun, dry_run
 from meshwright.runtime.start import require_trainable
-from meshwright.sharding.axes import axis_sizes
 from meshwright.task import Task, traced
 
 
@@ -50,7 +49,7 @@ def check(task: Task, plan: Plan, cluster: Cluster | None = None) -> Check:
         run = dry_run(
             found, plan, devices, Target.of(devices), lambda x: x.lower().compile(options)
         )
-    traffic, launches = _read(run, axis_sizes(plan.data, plan.tensor))
+    traffic, launches = _read(run, plan.axes)
     notes = [] if at_hand or on_gpus else [_why_on_cpus(cluster, plan), _CPU_LIMITS]
     if described:
         notes += _deviceless_notes(cluster, max(run.peak_bytes), launches)

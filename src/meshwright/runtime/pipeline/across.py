@@ -39,6 +39,7 @@ class Wanted(NamedTuple):
     kind: Literal["count", "cotangent"]
     number: int
     stage: int
+    group: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,16 +109,28 @@ def across(
     )
 
 
-def opening(engine: Engine, step: Step, wanted: Sequence[Wanted]) -> Phased:
-    """From `(*variables, controls, *leaves)` to each of `wanted`."""
+def opening(
+    engine: Engine, step: Step, wanted: Sequence[Wanted], partials: Argument | None = None
+) -> Phased:
+    """From `(*variables, controls, *leaves)`, and a first pass's `partials`, to `wanted`."""
 
-    def head(variables: Arrays, batch: Arrays) -> Arrays:
+    def head(variables: Arrays, batch: Arrays, stacks: Arrays | None = None) -> Arrays:
         ends = Ends(step, Interpreter(), variables, batch[0], batch[1:])
-        cotangents = ends.cotangents() if step.train else {}
-        return [(ends.counts if x.kind == "count" else cotangents)[x.number] for x in wanted]
+        pulls = any(each.kind == "cotangent" for each in wanted)
+        found = (
+            ends.cotangents(None if stacks is None else _by_group(step, stacks)) if pulls else {}
+        )
+        return [
+            ends.counts[x.number] if x.kind == "count" else found[x.number][x.group] for x in wanted
+        ]
 
-    arguments = _loss_arguments(engine, step, replaced=())
+    arguments = [*_loss_arguments(engine, step, replaced=()), *([partials] if partials else [])]
     return across("head", head, arguments, [each.stage for each in wanted], engine.stages)
+
+
+def _by_group(step: Step, stacks: Arrays) -> list[Arrays]:
+    count = len(step.microbatches.split.partial_sums)
+    return [stacks[i * count : (i + 1) * count] for i in range(len(step.microbatches.groups))]
 
 
 def closing(engine: Engine, step: Step, partials: Argument, kind: Closing) -> Phased:
@@ -127,13 +140,11 @@ def closing(engine: Engine, step: Step, partials: Argument, kind: Closing) -> Ph
     weights, the optimizer state, the model's state and whether it was kept.
     """
     task, speakers, changed = step.task, engine.stages.speakers, step.loss.changed
-    count, groups = len(step.microbatches.split.partial_sums), len(step.microbatches.groups)
 
     def tail(variables: Arrays, batch: Arrays, stacks: Arrays, *rest: Arrays) -> Arrays:
         ends = Ends(step, Interpreter(), variables, batch[0], batch[1:])
-        by_group = [stacks[i * count : (i + 1) * count] for i in range(groups)]
         pending = Pending._make([*rest[:3], *rest[3]]) if rest else None
-        results, new, kept = ends.close(kind, by_group, pending)
+        results, new, kept = ends.close(kind, _by_group(step, stacks), pending)
         return [*results] * len(speakers) + jax.tree.leaves([new, kept])
 
     arguments = [*_loss_arguments(engine, step, task.trained if kind == "step" else ()), partials]

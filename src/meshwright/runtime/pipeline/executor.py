@@ -32,6 +32,8 @@ from meshwright.sharding.axes import ROWS, STATE
 def execute(prepared: Prepared, batch: Placed, controls: Controls) -> Sequence[jax.Array]:
     """Run a step or an evaluation, as a `Program` does."""
     run = _Run(prepared, batch, controls)
+    if prepared.second_opening:
+        run.first_pass()
     for action in prepared.order:
         (run.forward if action.kind == "forward" else run.backward)(action)
     return run.finish()
@@ -61,6 +63,18 @@ class _Run:
         self._back: dict[tuple[int, Value], Arrays] = collections.defaultdict(list)
         self._residuals: dict[tuple[int, int], Arrays] = {}
         self._put_off: dict[tuple[int, int], BackwardInputs] = {}
+
+    def first_pass(self) -> None:
+        """Collect the partial sums for their cotangents, and put the state back."""
+        prepared, state = self._prepared, dict(self._state)
+        assert prepared.second_opening is not None
+        for action in prepared.forward_order:
+            self.forward(action)
+            del self._residuals[action.microbatch, action.piece]
+        found = prepared.second_opening([*self._inputs, *self._stacks()])
+        self._opened |= zip(prepared.wanted_later, found, strict=True)
+        # What has been sent to another process cannot be donated.
+        self._state, self._partials = state, {each: each.empty()[1] for each in prepared.programs}
 
     def forward(self, action: Action) -> None:
         number, index = key = action.microbatch, action.piece
@@ -95,10 +109,12 @@ class _Run:
         if action.kind == "weights":
             half, inputs = "weights", self._put_off.pop(key)
         else:
-            wanted = (Wanted("cotangent", i, each.stage) for i in each.piece.results)
+            group = self._step.microbatches.groups.index(each.group)
+            wanted = (Wanted("cotangent", i, each.stage, group) for i in each.piece.results)
             known = {x.number: self._opened[x] for x in wanted if x in self._opened}
             back = [self._back.pop((number, value), []) for value in each.piece.sent]
-            inputs = BackwardInputs(self._fixed[each], known, self._residuals.pop(key), back, [])
+            at, residuals = np.int32(number) if known else None, self._residuals.pop(key)
+            inputs = BackwardInputs(self._fixed[each], known, at, residuals, back, [])
         self._stages.make_room(each.stage)
         sums = [] if half == "inputs" else self._sums[_sums_key(each)]
         token, outputs = each.backward(half)(inputs, sums)
@@ -117,12 +133,7 @@ class _Run:
     def finish(self) -> Arrays:
         """The loss's tail and, in training, the update."""
         step, engine, variables = self._step, self._prepared.engine, self._variables
-        stacks = {
-            (each.group.first, index): stack
-            for each, partials in self._partials.items()
-            for index, stack in zip(each.piece.results, partials, strict=True)
-        }
-        args = [*self._inputs, *(stacks[key] for key in sorted(stacks))]
+        args = [*self._inputs, *self._stacks()]
         kind = closing_kind(step, self._controls.mode)
         weights, state = variables.of(step.task.trained), variables.of(step.loss.changed)
         slots = engine.slots.of(engine.slots)
@@ -140,6 +151,14 @@ class _Run:
             streams = variables.of(self._prepared.streams)
             variables.write(streams, self._new_state(streams))
         return [self._stages.readable(results[i::size]) for i in range(size)]
+
+    def _stacks(self) -> Arrays:
+        stacks = {
+            (each.group.first, index): stack
+            for each, partials in self._partials.items()
+            for index, stack in zip(each.piece.results, partials, strict=True)
+        }
+        return [stacks[key] for key in sorted(stacks)]
 
     def _keep_state(self, each: PiecePrograms, arrays: Arrays) -> None:
         self._state |= {(each.index, p): x for p, x in zip(each.piece.written, arrays, strict=True)}
@@ -174,9 +193,9 @@ class _Run:
         wanted = [
             part
             for part, value in taken.items()
-            if part.path not in sharding.regathered and keys[part] not in copies
+            if keys[part] not in copies
             if value.dtype != arrays[part].dtype
-            or (sharded and STATE.splits(sharding.variables[part.path]))
+            or (sharded and sharding.variables[part.path] != sharding.taken[part.path])
         ]
         if wanted:
             copy = self._prepared.copy(stage, tuple((part, taken[part].dtype) for part in wanted))
@@ -194,7 +213,7 @@ class _Run:
             if (dim := each.dealt_dims.get(i)) is not None:
                 stack = leaves[i - 1][(slice(None),) * dim + (self._prepared.rows[each.group],)]
                 stack = stack.transpose(dim, *range(dim), *range(dim + 1, stack.ndim))
-                spec = ROWS.spec(dim + 1 if splits else None)
+                spec = ROWS.on(self._step.plan.axes).spec(dim + 1 if splits else None)
                 dealt[i] = stages.place(stack, stages.layout(each.stage, spec))
             elif i > len(leaves):
                 whole[i] = self._opened[Wanted("count", i - 1 - len(leaves), each.stage)]

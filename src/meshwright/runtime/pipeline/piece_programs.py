@@ -1,7 +1,7 @@
 """The jitted forward, backward and gradient-reduction programs of one pipeline piece.
 
-Every array that belongs to a micro-batch has a leading dim with an entry for each replica that
-runs by itself. So has a piece's sum of gradients, which is reduced only when the step ends.
+Every array that belongs to a micro-batch has a leading dim with an entry for each device of the
+pool that runs by itself. So has a piece's sum of gradients, which is reduced when the step ends.
 """
 
 import functools
@@ -18,11 +18,11 @@ from jax.sharding import PartitionSpec as P
 from meshwright.frontends.base import is_inexact
 from meshwright.ir.graph import Value
 from meshwright.lowering.differentiated import Differentiated, Half
-from meshwright.parallel.data.partial_sums import accumulated, as_share, wide
+from meshwright.parallel.data.partial_sums import accumulated, as_share, from_share, wide
 from meshwright.parallel.data.reduction import Replicas, shard_spec
 from meshwright.runtime.engine import step_key
 from meshwright.runtime.stages import Stages
-from meshwright.sharding.axes import ROWS, STATE, TENSOR
+from meshwright.sharding.axes import POOL, ROWS, TENSOR
 from meshwright.sharding.layouts import spec_of
 
 Arrays = list[jax.Array]
@@ -52,7 +52,9 @@ class ForwardOutputs(NamedTuple):
 class BackwardInputs(NamedTuple):
     fixed: Arrays
     sum_cotangents: dict[int, jax.Array]
-    """By index, those of the partial sums."""
+    """By index, those of the partial sums, with the group's micro-batches stacked."""
+    number: Any
+    """The micro-batch, if there are any of those."""
     residuals: Arrays
     cotangents: list[Arrays]
     """For each value that it sent, those that came back."""
@@ -75,6 +77,7 @@ class PiecePrograms:
         self.stage = self._step.staging.placement[index]
         self._rows, self._sharding = self._step.microbatches, self._step.sharding
         self._replicas = Replicas(function.mesh, self._step.buckets)
+        self._pool, self._by_rows = POOL.on(function.mesh), ROWS.on(function.mesh)
         leaves = enumerate(self._step.loss.batch.leaves, start=1)
         dims = {i: leaf.row_axis for i, leaf in leaves if i in self.piece.given}
         self.dealt_dims = {i: dim for i, dim in dims.items() if dim is not None}
@@ -90,9 +93,9 @@ class PiecePrograms:
             partials.append(jnp.zeros((self.group.count, length * copies, *rest), value.dtype))
         shapes = self._step.task.abstract_model.shapes
         trained = self.function.trained.items()
-        return [
-            jnp.zeros((copies, *v.shape), wide(shapes[p.path].dtype)) for p, v in trained
-        ], partials
+        devices = copies * self._step.plan.context
+        sums = [jnp.zeros((devices, *v.shape), wide(shapes[p.path].dtype)) for p, v in trained]
+        return sums, partials
 
     @functools.cached_property
     def empty(self) -> Callable[[], tuple[Arrays, Arrays]]:
@@ -124,10 +127,11 @@ class PiecePrograms:
                 outputs[len(sums) :], _stacked(sent), _stacked(residuals), partials
             )
 
-        own, dealt = ROWS.spec(), {i: ROWS.spec(dim + 1) for i, dim in self.dealt_dims.items()}
+        own, shares = self._pool.spec(), self._by_rows.spec(1)
+        dealt = {i: self._by_rows.spec(dim + 1) for i, dim in self.dealt_dims.items()}
         specs = ForwardInputs._make([self._fixed_specs, P(), P(), P(), dealt, own])
-        made = ForwardOutputs._make([P(), own, own, ROWS.spec(1)])
-        mapped = self._manual(run, (specs, ROWS.spec(1)), made)
+        made = ForwardOutputs._make([P(), own, own, shares])
+        mapped = self._manual(run, (specs, shares), made)
 
         def forward(inputs: ForwardInputs, partials: Arrays) -> Any:
             arrived = list(map(self._arrived, piece.received, inputs.received))
@@ -151,7 +155,11 @@ class PiecePrograms:
 
         def run(replica: jax.Array, inputs: BackwardInputs, sums: Arrays) -> BackwardOutputs:
             found = [sum(_own(x[1:]), x[0][0]) if x else None for x in inputs.cotangents]
-            found += [*map(inputs.sum_cotangents.get, piece.results), *[None] * len(piece.written)]
+            known = {
+                i: from_share(self._rows.split.partial_sums[i], x[inputs.number - self.group.first])
+                for i, x in inputs.sum_cotangents.items()
+            }
+            found += [*map(known.get, piece.results), *[None] * len(piece.written)]
             residuals, handed = _own(inputs.residuals), _own(inputs.handed)
             results = _stacked(function.backward(half, inputs.fixed, residuals, found, handed))
             returned, rest = results[:early], results[early:]
@@ -159,8 +167,8 @@ class PiecePrograms:
                 return BackwardOutputs(returned, rest, [])
             return BackwardOutputs(returned, [], list(map(accumulated, sums, rest, overwritten)))
 
-        own = ROWS.spec()
-        specs = BackwardInputs._make([self._fixed_specs, P(), own, own, own])
+        own, shares = self._pool.spec(), self._by_rows.spec(1)
+        specs = BackwardInputs._make([self._fixed_specs, shares, P(), own, own, own])
         mapped = self._manual(run, (specs, own), own)
 
         def backward(inputs: BackwardInputs, sums: Arrays) -> Any:
@@ -179,15 +187,13 @@ class PiecePrograms:
         """From the sums to the gradients, added over the replicas."""
         paths, manual = [part.path for part in self.function.trained], self._rows.manual
         specs = [self._sharding.gradients[path] for path in paths]
-        left = [
-            None if p in self._sharding.regathered else self._sharding.gradients[p] for p in paths
-        ]
+        taken = [self._sharding.taken[path] for path in paths]
 
         def reduce(replica: jax.Array, sums: Arrays) -> Arrays:
-            return self._replicas.reduce(_own(sums), left) if manual else _own(sums)
+            return self._replicas.reduce(_own(sums), taken, specs) if manual else _own(sums)
 
-        mapped = self._manual(reduce, (ROWS.spec(),), list(map(shard_spec, specs)))
-        reused = not manual or not any(spec is not None for spec in left)
+        mapped = self._manual(reduce, (self._pool.spec(),), list(map(shard_spec, specs)))
+        reused = not manual or taken == specs
         layouts = list(map(self._layout, specs))
         return self._jit(mapped, "reduce", out_shardings=layouts, donate_argnums=[0] * reused)
 
@@ -204,22 +210,20 @@ class PiecePrograms:
 
     @property
     def _fixed_specs(self) -> list[P]:
-        stored, sharded = self._sharding.variables, self._sharding.regathered
-        specs = [
-            shard_spec(stored[p.path]) if p.path in sharded else P() for p in self.function.fixed
-        ]
+        specs = [shard_spec(self._sharding.taken[part.path]) for part in self.function.fixed]
         return specs + [P()] * len(self.function.constants)
 
     @property
     def _partials_layout(self) -> NamedSharding:
-        return self._layout(ROWS.spec(1 if self._rows.manual else None))
+        return self._layout(self._by_rows.spec(1 if self._rows.manual else None))
 
     @property
     def _sum_layouts(self) -> list[NamedSharding]:
         specs = [self._sharding.gradients[part.path] for part in self.function.trained]
         manual = self._rows.manual
         return [
-            self._layout(P(ROWS.names, *STATE.without(s)) if manual else P(None, *s)) for s in specs
+            self._layout(P(self._pool.names, *POOL.without(s)) if manual else P(None, *s))
+            for s in specs
         ]
 
     def _rows_dim(self, value: Value) -> int | None:
@@ -238,17 +242,17 @@ class PiecePrograms:
         than that between them.
         """
         rows, degree = self._rows_dim(value), self._step.plan.tensor
-        split = [ROWS.names if dim == rows else () for dim in range(1 + value.ndim)]
+        split = [self._pool.names if dim == rows else () for dim in range(1 + value.ndim)]
         free = [i for i, n in enumerate(value.shape, 1) if i not in (1, rows) and n % degree == 0]
         if degree == 1 or not free or not is_inexact(value):
-            return self._layout(ROWS.spec(rows))
+            return self._layout(self._pool.spec(rows))
         split[free[0]] = TENSOR.names
         return self._layout(spec_of(split))
 
     def _arrived(self, value: Value, array: jax.Array) -> jax.Array:
         """What came from another piece, whole on each device of a tensor group again."""
         if self._step.plan.tensor > 1:
-            layout = self._layout(ROWS.spec(self._rows_dim(value)))
+            layout = self._layout(self._pool.spec(self._rows_dim(value)))
             array = lax.with_sharding_constraint(array, layout)
         return array
 

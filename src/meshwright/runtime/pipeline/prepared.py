@@ -18,7 +18,6 @@ from meshwright.runtime.pipeline.across import Argument, Wanted, closing, openin
 from meshwright.runtime.pipeline.piece_programs import PiecePrograms
 from meshwright.schedules import Action
 from meshwright.schedules.simulator import dispatch_order
-from meshwright.sharding.axes import STATE
 
 
 class Prepared:
@@ -27,14 +26,11 @@ class Prepared:
     def __init__(self, engine: Engine, step: Step) -> None:
         self.engine, self.step, stages = engine, step, engine.stages
         groups, count = step.microbatches.groups, step.microbatches.count
-        if step.train:
-            self.order, self.split = dispatch_order(step.schedule), step.schedule.split
-        else:
-            pieces = range(len(step.staging.placement))
-            forward = (Action("forward", i, piece) for i in range(count) for piece in pieces)
-            self.order = tuple(sorted(forward, key=lambda action: action.microbatch + action.piece))
-            self.split = frozenset()
-
+        pieces = range(len(step.staging.placement))
+        forward = (Action("forward", i, piece) for i in range(count) for piece in pieces)
+        self.forward_order = sorted(forward, key=lambda action: action.microbatch + action.piece)
+        self.order = dispatch_order(step.schedule) if step.train else self.forward_order
+        self.split = step.schedule.split if step.train else frozenset()
         functions = [differentiated(step, group, stages.meshes) for group in groups]
         by_group = [[PiecePrograms(f, i, stages) for i, f in enumerate(each)] for each in functions]
         self.programs = [each for programs in by_group for each in programs]
@@ -50,23 +46,28 @@ class Prepared:
             ]
             for each in self.programs
         }
-        self.wanted = sorted(self._wanted())
+        partials, two_pass = self._partials(), step.train and step.microbatches.two_pass
+        self.wanted_later = [x for x in sorted(self._wanted()) if two_pass and x.kind != "count"]
+        self.wanted = sorted(self._wanted() - {*self.wanted_later})
         self.opening = opening(engine, step, self.wanted)
+        self.second_opening = (
+            opening(engine, step, self.wanted_later, partials) if two_pass else None
+        )
         self.streams = guard.streams(step.loss)
-        self.closing = functools.cache(functools.partial(closing, engine, step, self._partials()))
+        self.closing = functools.cache(functools.partial(closing, engine, step, partials))
         """For each kind of closing, its programs. Those of a probe are seldom needed."""
         self.closing("step" if step.train else "evaluation")  # Whatever it refuses, it refuses now.
         self.copy, self.total = functools.cache(self._copy), functools.cache(self._total)
 
     def _copy(self, stage: int, wanted: Sequence[tuple[Part, Any]]) -> Callable[..., Any]:
         """The program that casts parts to these types, and gathers them."""
-        stages, specs = self.engine.stages, self.step.sharding.variables
+        stages, specs = self.engine.stages, self.step.sharding.taken
 
         def copy(arrays: Sequence[jax.Array]) -> list[jax.Array]:
             pairs = zip(arrays, wanted, strict=True)
             return [x if x.dtype == dtype else x.astype(dtype) for x, (_, dtype) in pairs]
 
-        layouts = [stages.layout(stage, STATE.without(specs[part.path])) for part, _ in wanted]
+        layouts = [stages.layout(stage, specs[part.path]) for part, _ in wanted]
         return stages.jit(copy, stage, "cast and gather", out_shardings=layouts)
 
     def _total(self, part: Part) -> Callable[..., jax.Array]:
@@ -87,9 +88,8 @@ class Prepared:
             found |= {
                 Wanted("count", i - first, each.stage) for i in each.piece.given if i >= first
             }
-            found |= {
-                Wanted("cotangent", i, each.stage) for i in differentiated & {*each.piece.results}
-            }
+            group, own = self.step.microbatches.groups.index(each.group), {*each.piece.results}
+            found |= {Wanted("cotangent", i, each.stage, group) for i in differentiated & own}
         return found
 
     def _partials(self) -> Argument:

@@ -77,9 +77,11 @@ class StepProgram:
         run = Lowering(self._mesh, step.target).interpreter(constants)
         ends = Ends(step, run, [variables[p] for p in step.loss.paths], given.controls, given.batch)
         whole = {i: x for i, x in enumerate(given.batch) if i not in self._accumulate.row_dims}
-        cotangents = ends.cotangents() if step.train else {}
-        shared = Shared(ends.key, whole, ends.counts, cotangents, constants)
-        (gradients, state), stacks = self._accumulate(variables, shared, given.batch)
+        shared = Shared(ends.key, whole, ends.counts, constants)
+        accumulate = functools.partial(self._accumulate, variables, shared, given.batch)
+        first = accumulate(None)[1] if step.train and step.microbatches.two_pass else None
+        (gradients, state), stacks = accumulate(ends.cotangents(first) if step.train else None)
+        stacks = first or stacks
         if not step.train:
             changed = dict(zip(step.loss.changed, state, strict=True))
             results = list(ends.close(kind, stacks).results)

@@ -1,0 +1,1 @@
+"""Context parallelism: each row's sequence in blocks, which meet only in attention."""

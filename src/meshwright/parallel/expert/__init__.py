@@ -1,0 +1,1 @@
+"""Expert parallelism: experts shared out over devices, and tokens that travel to them."""

@@ -1,0 +1,212 @@
+"""One device's part of a workload: its FLOPs, residuals and collectives, segment by segment."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from meshwright.ir.experts import EXPERTS
+from meshwright.ir.graph import Op, Value
+from meshwright.parallel.expert.dispatch import KEPT
+from meshwright.parallel.tensor.layouts import TensorSplit
+from meshwright.parallel.tensor.propagation import Collective
+from meshwright.planner.estimate.kernels import SIDES, Work
+from meshwright.planner.estimate.traffic import Transfer, context_transfers, expert_transfers
+from meshwright.planner.estimate.workload import (
+    AGAIN,
+    BACKWARD,
+    FORWARD,
+    Amount,
+    Array,
+    Table,
+    Workload,
+)
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+# The sides that are assumed of a kernel whose matmuls we cannot see.
+_OPAQUE_SIDE = 128
+
+
+class Share:
+    """One device's part of a workload, under one tensor degree and one context degree."""
+
+    def __init__(self, workload: Workload, layouts: TensorSplit, context: int) -> None:
+        self._load, self.layouts, self._tensor = workload, layouts, layouts.degree
+        self.context, self._sequence = context, workload.sequence(context)
+        found = self._sequence and self._sequence.found
+        seen = (x for x in (found.ops() if found else ()) if found and x not in found.work)
+        self._unsplit = {value for op in seen for value in op.outputs}
+        """The values that each device computes for the whole sequence."""
+        self._segments = len(workload.chain.segments)
+        self.kernels = functools.cache(self._kernels)
+        self.collectives = functools.cache(self._collectives)
+        self.activations = functools.cache(self._activations)
+        self.tiles = functools.cache(self._tiles)
+
+    def nbytes(self, values: Iterable[Value]) -> Amount:
+        """The bytes of these values on a device."""
+        found, split, row_dim = [0.0, 0.0], self.layouts.split, self._load.row_dim
+        for value in values:
+            parts = self._tensor if value in split else 1
+            parts *= self._blocks(value) if self._sequence else 1
+            found[row_dim(value) is not None] += value.nbytes / parts
+        return found[0], found[1]
+
+    def _blocks(self, value: Value) -> int:
+        """In how many parts the sequence splits a value. Inside kernels, all that has rows is."""
+        if self._sequence is None or value in self._unsplit:
+            return 1
+        split = value in self._sequence.found.blocks or self._load.row_dim(value) is not None
+        return self.context if split else 1
+
+    @functools.cached_property
+    def largest(self) -> Array:
+        """For each segment, the `Amount` of the largest activation that it writes."""
+        found = np.zeros((self._segments, 2))
+        for work in self._load.works:
+            size = self.nbytes(work.within.outputs if work.within else work.moved[-1:])
+            if sum(size) > found[work.span[0]].sum():
+                found[work.span.start : work.span.stop] = size
+        return found.T
+
+    def _tiles(self, kind: str) -> Array:
+        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients.
+
+        A mask that a library holds counts as one tile.
+        """
+        found = np.zeros((self._segments, 5))
+        for op, span in self._load.spans.items():
+            kernel, own = op.params["kernel"], [0.0] * 5
+            if op.name == kind and not kernel.library:
+                scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
+                tile = kernel.tile_bytes * scores.dtype.itemsize / 4
+                own = [tile, *self.nbytes([scores]), *self.nbytes(inputs)]
+            elif op.name == kind and (mask := kernel.library.mask):
+                own[0] = own[1 + (mask.row_dim is not None)] = mask.nbytes
+            found[span.start : span.stop] = np.maximum(found[span.start], own)
+        return found.T
+
+    @functools.cached_property
+    def handed(self) -> Array:
+        """For each segment, the `Amount` that the weights' gradients need if they are put off."""
+        found = np.zeros((self._segments, 2))
+        for work in self._load.works:
+            if work.matmuls and work.weights and not work.within:
+                size = self.nbytes((*work.gradients, *work.op.outputs))
+                found[work.span.start : work.span.stop] += np.multiply(size, work.times)
+        return found.T
+
+    def _activations(self, remat: str, apart: bool) -> Array:
+        """For each segment, the `Amount` that it keeps for the backward pass."""
+        # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
+        gathered = {x.value for x in self._gathers} if remat == "none" else set()
+        found = np.zeros((self._segments, 2))
+        for item, span in self._load.residuals(remat, apart):
+            copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
+            copies *= KEPT if item.ops[1:] and any(x.name == EXPERTS for x in item.ops[:-1]) else 1
+            found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
+        return found.T
+
+    @functools.cached_property
+    def _gathers(self) -> list[Collective]:
+        forward = (x for x in self.layouts.collectives if not x.backward)
+        return [x for x in forward if x.kind == "all_gather" and x.value in self.layouts.split]
+
+    @functools.cached_property
+    def _amounts(self) -> list[tuple[float, ...]]:
+        """For each work: whether it is in 16 bits, then the other columns of `kernels`."""
+        found = []
+        for work in self._load.works:
+            op = work.op
+            rows = any(self._load.row_dim(v) is not None for v in (*op.outputs, *op.inputs))
+            divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
+            part = work.computed / (self._tensor if divided else 1)
+            part /= (
+                max(
+                    map(self._blocks, op.outputs if op.outputs[0].size > 1 else op.inputs),
+                    default=1,
+                )
+                if self._sequence
+                else 1
+            )
+            fixed, scaled = (0, part) if rows else (part, 0)
+            counts = (work.matmuls, work.elements, work.draws)
+            amounts = [x for count in counts for x in (count * fixed, count * scaled)]
+            sides = self._inverse_sides(op) if work.matmuls else (0, 0)
+            half = bool(work.matmuls) and work.half
+            found.append(
+                (half, *sides, *amounts, *(x * work.computed for x in self.nbytes(work.moved)))
+            )
+        return found
+
+    def _kernels(self, remat: str) -> Table:
+        """Columns: 16 bits or not; the sum of 1/side; FLOPs, elements, draws and bytes."""
+        runs = self._load.runs(remat)
+        return Table(runs.bins, runs.times, (runs.terms @ self._terms).T, self._segments)
+
+    @functools.cached_property
+    def _terms(self) -> Array:
+        """The columns of `kernels` for each work, and then what its derivative adds to those."""
+        own = np.array(self._amounts, float).reshape(-1, 11)
+        # A derivative reads what the forward pass did, and also writes its gradients.
+        more = np.zeros_like(own)
+        more[:, 5:7] = own[:, 5:7]
+        more[:, 9:] = np.reshape([self.nbytes(x.gradients) for x in self._load.works], (-1, 2))
+        return np.vstack([own, more])
+
+    def _collectives(self, remat: str, axis: str, degree: int) -> Table:
+        """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
+        again, rows = self._load.recomputed(remat), []
+        places = {work.op: work for work in self._load.works}
+        places |= {work.within: work for work in self._load.works if work.within}
+        for (kind, value, op, backward), times_bytes in self._transfers(axis, degree):
+            work = places.get(op) or self._neighbours.get(value)
+            span = work.span if work else self._load.chain.made.get(value, range(1))
+            times = work.times if work else 1 / len(span)
+            nbytes = value.nbytes * times_bytes
+            size = (nbytes, 0) if self._load.row_dim(value) is None else (0, nbytes)
+            columns = (COLLECTIVES.index(kind), *size)
+            rows.append((BACKWARD if backward else FORWARD, span, times, columns))
+            if not backward and (
+                again is None or (value if axis == "tensor" else op.outputs[0]) in again
+            ):
+                rows.append((AGAIN, span, times, columns))
+        return Table.of(rows, 3, self._segments)
+
+    def _transfers(self, axis: str, degree: int) -> Iterable[Transfer]:
+        """Each collective, with the part of its value that one group of devices moves."""
+        if axis == "tensor":
+            return ((x, 1 / self._blocks(x.value)) for x in self.layouts.collectives)
+        if axis == "expert":
+            found = expert_transfers(self._load.graph, degree)
+            return ((x, part / self.context) for x, part in found)
+        assert self._sequence is not None
+        found = context_transfers(self._sequence, self._tensor, self._load.row_dim)
+        return (
+            (x, part / (self._tensor if x.value in self.layouts.split else 1)) for x, part in found
+        )
+
+    @functools.cached_property
+    def _neighbours(self) -> dict[Value, Work]:
+        """For a collective whose own operation is free, a work that runs as often."""
+        return {v: work for work in self._load.works for v in (*work.op.inputs, *work.op.outputs)}
+
+    def _inverse_sides(self, op: Op) -> Amount:
+        """The sum of 1/side over a matmul's three sides. One of them may hold the rows."""
+        if op.name not in SIDES:
+            return 1 / _OPAQUE_SIDE, 0
+        values, sides = (*op.inputs[:2], op.outputs[0]), SIDES[op.name](op)
+        split, halved = self.layouts.split, None
+        if op in self.layouts.divided:
+            # The weight's layout tells how the work is divided. The others may be gathered.
+            ranked = sorted(range(3), key=lambda i: self._load.row_dim(values[i]) is not None)
+            halved = next(((i, split[values[i]]) for i in ranked if values[i] in split), None)
+        found = [0.0, 0.0]
+        for dims in sides:
+            first = dims[0][0] if dims else 0
+            size = math.prod(values[i].shape[dim] for i, dim in dims if i == first)
+            rows = any(self._load.row_dim(values[i]) == dim for i, dim in dims)
+            found[rows] += (self._tensor if halved in dims else 1) / max(size, 1)
+        return found[0], found[1] * self.context
