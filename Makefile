@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench bench-long
+.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench bench-long bench-mixture
 
 help:
 	@echo 'make demo          train a small GPT on two processes, and sample from it'
@@ -19,6 +19,7 @@ help:
 	@echo 'make lint          ruff, mypy and import-linter'
 	@echo 'make bench         step times beside plain JAX and PyTorch; ARGS=--help for options'
 	@echo 'make bench-long    a Llama on 4,096 tokens beside transformers'
+	@echo 'make bench-mixture a small Mixtral beside plain JAX and transformers'
 
 demo: $(VENV)/.has-package
 	$(BIN)/meshwright train gpt-tiny --processes 2 --cpu-devices 1 --steps 600
@@ -61,6 +62,10 @@ bench: $(VENV)/.has-peers
 bench-long:
 	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.has-transformers
 	$(VENV)-hub/bin/python -m benchmarks meshwright-long transformers-long --processes 1 $(ARGS)
+
+bench-mixture:
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.has-transformers
+	$(VENV)-hub/bin/python -m benchmarks $(addsuffix -mixture,meshwright jax transformers) --processes 1 $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

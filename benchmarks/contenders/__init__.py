@@ -53,9 +53,10 @@ CONTENDERS |= _pair("keras_mlp", "mlp", "keras")
 
 # These run only when they are named, and each in one process.
 LONG = {
-    f"{runner}-long": Contender("long", {"job": "long", "runner": runner}, rivals)
+    f"{runner}-{job}": Contender(job, {"job": job, "runner": runner}, rivals)
+    for job in ("long", "mixture")
     for runner, rivals in {
-        "meshwright": ("transformers-long", "jax-long"),
+        "meshwright": (f"transformers-{job}", f"jax-{job}"),
         "transformers": (),
         "jax": (),
     }.items()

@@ -44,24 +44,34 @@ def _transformers(job, gpu):
     import torch
     import transformers
 
-    config = transformers.LlamaConfig(
-        vocab_size=job.vocabulary,
-        hidden_size=job.width,
-        intermediate_size=job.mlp_width,
-        num_hidden_layers=job.layers,
-        num_attention_heads=job.heads,
-        num_key_value_heads=job.key_heads,
-        max_position_embeddings=job.tokens,
-        rms_norm_eps=jobs.NORM_EPSILON,
-        rope_parameters={"rope_type": "default", "rope_theta": jobs.ROTARY_BASE},
-        tie_word_embeddings=job.tied_head,
-        use_cache=False,
-    )
-    with torch.device(device := "cuda" if gpu else "cpu"):
-        model = transformers.LlamaForCausalLM(config)
+    with torch.device("cuda" if gpu else "cpu"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**llama_settings(job)))
         _load(model.model, job, torch)
     if gpu:
         model.gradient_checkpointing_enable()
+    return torch_step(model, job, gpu)
+
+
+def llama_settings(job):
+    return {
+        "vocab_size": job.vocabulary,
+        "hidden_size": job.width,
+        "intermediate_size": job.mlp_width,
+        "num_hidden_layers": job.layers,
+        "num_attention_heads": job.heads,
+        "num_key_value_heads": job.key_heads,
+        "max_position_embeddings": job.tokens,
+        "rms_norm_eps": jobs.NORM_EPSILON,
+        "rope_parameters": {"rope_type": "default", "rope_theta": jobs.ROTARY_BASE},
+        "tie_word_embeddings": job.tied_head,
+        "use_cache": False,
+    }
+
+
+def torch_step(model, job, gpu):
+    import torch
+
+    device = "cuda" if gpu else "cpu"
     optimizer = torch.optim.AdamW(
         model.parameters(), jobs.LEARNING_RATE, weight_decay=jobs.WEIGHT_DECAY, fused=True
     )

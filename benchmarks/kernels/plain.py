@@ -45,21 +45,24 @@ def attention(query, key, value):
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(value.dtype), value)
 
 
-def layer(job, w, x, attend=attention):
+def swiglu(w, x):
+    return (jax.nn.silu(x @ w["gate"]) * (x @ w["up"])) @ w["down"]
+
+
+def layer(job, w, x, attend=attention, mlp=swiglu):
     h = norm(x, w["attention_norm"])
     query, key, value = (
         (h @ w[name]).reshape(*x.shape[:2], -1, job.head_size) for name in ("query", "key", "value")
     )
     x += attend(rotate(query), rotate(key), value).reshape(x.shape) @ w["out"]
-    h = norm(x, w["mlp_norm"])
-    return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
+    return x + mlp(w, norm(x, w["mlp_norm"]))
 
 
-def loss(job, model, batch):
+def loss(job, model, batch, mlp=swiglu):
     inputs, targets = batch
     x = model["table"][inputs]
     for weights in model["layers"]:
-        x = layer(job, weights, x)
+        x = layer(job, weights, x, mlp=mlp)
     logits = norm(x, model["norm"]) @ model["table" if job.tied_head else "head"].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
     return losses.mean()

@@ -105,7 +105,8 @@ def test_the_parts_add_up_and_are_plain_data():
     task = big(3840, 32, 32, 128)
     found = estimate(task, 16, tensor=2, stages=4, microbatches=8)
     assert list(found.time) == list(TIME_CAUSES)
-    assert min(found.time.values()) > 0
+    idle = [cause for cause, seconds in found.time.items() if seconds <= 0]
+    assert idle == ["context traffic", "expert traffic"]
     assert math.fsum(found.time.values()) == pytest.approx(found.step_seconds)
     assert [list(stage) for stage in found.memory] == [list(MEMORY_KINDS)] * 4
     assert max(sum(stage.values()) for stage in found.memory) == found.peak_bytes

@@ -145,15 +145,27 @@ def test_a_whole_batch_that_costs_time_names_the_pin_that_saves_it():
     )
 
 
-def test_rows_that_interact_stay_whole_even_if_they_do_not_fit():
-    def contrastive(params, batch):
-        return jnp.square(predict(params, batch) @ batch["y"].T).mean()
+def test_rows_that_interact_before_a_layer_stay_whole_even_if_they_do_not_fit():
+    def attending(params, batch):
+        mixed = predict(params, batch) @ batch["y"].T @ batch["x"]
+        return jnp.square(predict(params, {"x": mixed})).mean()
 
-    task = linear_task(contrastive, rows=256)
+    task = linear_task(attending, rows=256)
     peak = mw.plan(task, mw.Cluster.local(1)).estimate.peak_bytes
     with pytest.raises(mw.Error, match="stays whole unless you pin microbatches"):
         mw.plan(task, mw.Cluster.local(1, memory=peak / 8))
     assert mw.plan(task, mw.Cluster.local(1, memory=peak / 8), microbatches=64).microbatches == 64
+
+
+def test_an_end_of_the_loss_that_does_not_fit_is_averaged_only_if_asked():
+    def contrastive(params, batch):
+        return jnp.square(predict(params, batch) @ batch["y"].T).mean()
+
+    task = linear_task(contrastive, rows=256)
+    small = mw.Cluster.local(1, memory=mw.plan(task, mw.Cluster.local(1)).estimate.peak_bytes / 8)
+    with pytest.raises(mw.Error, match=r"needs all rows at once.*Task\(exact=False\)"):
+        mw.plan(task, small)
+    assert mw.plan(linear_task(contrastive, rows=256, exact=False), small).microbatches > 1
 
 
 @pytest.mark.parametrize(

@@ -52,17 +52,22 @@ def test_a_file_of_format_1_opens_and_trains():
         mw.Trainer(toys.language_task(layers=3), plan)
 
 
+DEGREES = {"context": 1, "shard_group": None, "expert": 1}
+
+
 def test_a_file_of_format_1_loses_nothing_and_fuses(tmp_path):
     mw.Plan.load(FORMAT_1).save(tmp_path / "plan.json")
     old, new = (json.loads(path.read_text()) for path in (FORMAT_1, tmp_path / "plan.json"))
-    others = [other | {"fuse": True} for other in old["alternatives"]]
-    assert new == old | {"format_version": 2, "fuse": True, "alternatives": others}
+    added = {"fuse": True, **DEGREES}
+    others = [other | added for other in old["alternatives"]]
+    assert new == old | {"format_version": 2, **added, "alternatives": others}
 
 
-def test_a_file_of_format_2_is_written_back_as_it_was(tmp_path):
+def test_a_file_of_format_2_loses_nothing(tmp_path):
     plan = mw.Plan.load(FORMAT_2)
     plan.save(tmp_path / "plan.json")
-    assert (tmp_path / "plan.json").read_text() == FORMAT_2.read_text()
+    old, new = (json.loads(path.read_text()) for path in (FORMAT_2, tmp_path / "plan.json"))
+    assert new == old | DEGREES | {"alternatives": [x | DEGREES for x in old["alternatives"]]}
     assert plan == dataclasses.replace(mw.Plan.load(FORMAT_1), fuse=False)
 
 
@@ -81,6 +86,8 @@ def test_an_editor_s_encoding_changes_nothing(tmp_path, encoding):
     [
         (lambda d: d.update(format_version=3, new=1), "format version 3.*up to 2"),
         (lambda d: d.update(format_version=2), "lacks 'fuse'"),
+        (lambda d: d.update(context=1, expert=1), "lacks 'shard_group'"),
+        (lambda d: d.update(DEGREES, shard_group=3), "damaged. shard_group=3 does not divide"),
         (lambda d: d.update(alternatives=[3]), "'alternatives/0' must be an object"),
         (lambda d: d.pop("format_version"), "damaged.*format_version"),
         (lambda d: d.pop("stages"), "lacks 'stages'"),

@@ -119,7 +119,8 @@ class Space:
         """Each `(shard, regather, expert, shard_group)`. HSDP pays only where weights travel."""
         near = math.gcd(pool, max(self.host // tensor, 1))
         for shard, regather in self._shards(self.pins.get("shard_group", pool)):
-            hybrid = regather and 1 < near < pool and not self.frugal
+            # A pinned `shard` alone means all the devices.
+            hybrid = regather and 1 < near < pool and not (self.frugal or "shard" in self.pins)
             for group in self._either("shard_group", [None, near][: 1 + hybrid]):
                 for expert in self._either("expert", self.experts):
                     if (group or pool) % expert == 0:

@@ -45,6 +45,11 @@ def shortage(
     analysis = example_analysis(estimator.load.task)
     if "microbatches" not in pins and (reason := analysis.keeps_whole):
         lines.append(f"The batch stays whole unless you pin microbatches, because {reason}.")
+    if analysis.two_pass:
+        lines.append(
+            f"The end of the loss needs all rows at once, because {analysis.reason}. "
+            "Task(exact=False) computes it for each micro-batch."
+        )
     for fewer in (kept, {name: x for name, x in kept.items() if name == "layouts"}):
         if len(fewer) < len(pins) and (choice := advice.fitting(cluster.devices, fewer)):
             lines.append(f"With fewer pins it fits: {_settings(choice)}.")

@@ -17,7 +17,7 @@ KEPT, COMPUTED = 1.4, 1.15
 # So that routing which is all but even needs no further block.
 _MARGIN = 1.06
 # What a block costs besides its matmuls, in tokens: its expert's weights and gradients move.
-_OVERHEAD = {"cpu": 48, "gpu": 500, "tpu": 500}
+_OVERHEAD = {"cpu": 16, "gpu": 500, "tpu": 500}
 _FEWEST_BLOCKS = 3
 
 

@@ -16,9 +16,6 @@ from meshwright.ir.experts import BY_ROW, Role
 from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.expert.grouped import Arrays, Gradients, Grouped, added, listed, taken
 
-OVERFLOW = "meshwright_uneven_routing"
-"""Names the loops over the rounds that even routing does not need."""
-
 
 class _Round(NamedTuple):
     """What a device has received."""
@@ -51,8 +48,7 @@ class Routed:
         total, residuals = run(
             0, jnp.zeros((len(active), *result.shape[1:]), wide(result.dtype)), keep
         )
-        with jax.named_scope(OVERFLOW):
-            total = lax.fori_loop(1, count, lambda number, total: run(number, total)[0], total)
+        total = lax.fori_loop(1, count, lambda number, total: run(number, total)[0], total)
         return total.astype(result.dtype), residuals
 
     def backward(
@@ -76,8 +72,7 @@ class Routed:
 
         zeros = {i: jnp.zeros_like(operands[i], wide(operands[i].dtype)) for i in grouped.wrt}
         sums = run(0, zeros, residuals)
-        with jax.named_scope(OVERFLOW):
-            found: Gradients = lax.fori_loop(1, count, run, sums)
+        found: Gradients = lax.fori_loop(1, count, run, sums)
         return found
 
     def _rounds(self, active: jax.Array) -> tuple[jax.Array, Any]:

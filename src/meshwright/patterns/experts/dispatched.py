@@ -5,24 +5,19 @@ does not matter. Only whether it has one does, so the arrays of tokens by slots 
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from meshwright.frontends.base import is_inexact
 from meshwright.ir import bodies
-from meshwright.ir.extract import extract, without_unread
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.ops.table import dims_of, resized
 from meshwright.patterns.experts.assembly import Laid, Mixture
 from meshwright.patterns.experts.core import Node, Walk, input_layouts, one_token, with_leading
 from meshwright.patterns.experts.dense import require_private, stacks_along, summed_labels
 from meshwright.patterns.experts.gates import Liveness, choices
-from meshwright.patterns.experts.probes import Arrays, holds
+from meshwright.patterns.experts.probes import holds_for_any_scores
+from meshwright.patterns.experts.slots import Slots
 from meshwright.patterns.experts.surroundings import Surroundings, UnroutedError, Written
 from meshwright.patterns.factors import Factor, Layout, flat
 
@@ -129,113 +124,19 @@ class _Dispatch:
             value = self._at(written, laid, slots)
             return written.call(lambda x: [with_leading(x.astype("f4"), layout, lead)], value)[0]
 
-        def test(sent: Any, read: Any, gates: Any) -> list[Any]:
-            others = tuple(i for i, dim in enumerate(self._tokens) if dim not in own)
-            tokens = tuple(i for i, dim in enumerate(self._tokens) if dim not in groups)
+        others = tuple(i for i, dim in enumerate(self._tokens) if dim not in own)
+        tokens = tuple(i for i, dim in enumerate(self._tokens) if dim not in groups)
+
+        def test(sent: np.ndarray, read: np.ndarray, gates: np.ndarray) -> bool:
             alone = sent.max(others, keepdims=True).sum(tokens).max() <= 1
             binary = ((sent == 0) | (sent == 1)).all()
-            return [alone & binary & (jnp.abs(read - gates * sent) <= 1e-3 * jnp.abs(gates)).all()]
+            return bool(alone and binary and np.allclose(read, gates * sent, 1e-2, 0))
 
-        arrays = (
-            spread(dispatch, samples),
-            spread(self._combine, samples),
-            spread(self._combine, None),
-        )
-        return _holds_for_any_scores(self._around, written.ops, written.call(test, *arrays))
+        combine = self._combine
+        arrays = spread(dispatch, samples), spread(combine, samples), spread(combine, None)
+        return holds_for_any_scores(self._around, written.ops, arrays, test, 0 not in tokens)
 
     def _at(self, written: Written, laid: Laid, samples: np.ndarray | None) -> Value:
         """An array at some of the slots, or with `None` at whichever slot each token has."""
         dim = laid.layout.index((self._slot,))
-        return _Slots(self._around, written, self._slot.size, samples).at(laid.value, dim, 0)
-
-
-class _Slots:
-    """Writes an array again with few slots, back to the `iota` of its `one_hot`."""
-
-    def __init__(
-        self, around: Surroundings, written: Written, capacity: int, samples: np.ndarray | None
-    ) -> None:
-        self._around, self._written = around, written
-        self._capacity, self._samples = capacity, samples
-        self._found: dict[tuple[Value, int, int], Value] = {}
-
-    def at(self, value: Value, dim: int, start: int) -> Value:
-        """`start` is the position along `dim` of the first slot."""
-        if (key := (value, dim, start)) not in self._found:
-            self._found[key] = self._write(value, dim, start)
-        return self._found[key]
-
-    def _write(self, value: Value, dim: int, start: int) -> Value:
-        op, count = (
-            self._around.producers.get(value),
-            1 if self._samples is None else len(self._samples),
-        )
-        out = Value((*value.shape[:dim], count, *value.shape[dim + 1 :]), value.dtype)
-        rule = None if op is None or op.bodies or len(op.outputs) > 1 else dims_of(op)
-        if op is None or rule is None:
-            raise UnroutedError("its slots are not numbered by one_hot")
-        if (
-            op.name == "slice"
-            and value.size // value.shape[dim] * op.inputs[0].shape[dim] == op.inputs[0].size
-        ):
-            return self.at(op.inputs[0], dim, start + op.params["start_indices"][dim])
-        label = rule.outputs[0][dim]
-        dims = [x.index(label) if label is not None and label in x else None for x in rule.inputs]
-        pairs = list(zip(op.inputs, dims, strict=True))
-        if label is None or any(i is not None and x.shape[i] != value.shape[dim] for x, i in pairs):
-            raise UnroutedError(f"its slots are not numbered by one_hot, but by {op.name}")
-        counts = [op.name == "eq" and i is not None and self._counts(x, i) for x, i in pairs]
-        inputs = [
-            x if i is None else self.at(x, i, start)
-            for (x, i), skip in zip(pairs, counts, strict=True)
-            if not skip
-        ]
-        if any(counts):
-            return self._written.call(lambda x: [self._is_at(x, out, dim, start)], *inputs)[0]
-        return self._written.add(resized(op, inputs, [out]))[0]
-
-    def _counts(self, value: Value, dim: int) -> bool:
-        if (op := self._around.producers.get(value)) is None:
-            return False
-        if op.name == "iota":
-            return bool(op.params["dimension"] == dim)
-        rule = dims_of(op) if op.name in ("broadcast_in_dim", "convert_element_type") else None
-        own = rule.inputs[0] if rule else ()
-        return dim in own and self._counts(op.inputs[0], own.index(dim))
-
-    def _is_at(self, position: jax.Array, out: Value, dim: int, start: int) -> jax.Array:
-        if self._samples is None:
-            slot = jnp.clip(position.astype(np.int32), start, start + self._capacity - 1)
-        else:
-            slot = lax.broadcast_in_dim(self._samples.astype(np.int32) + start, out.shape, [dim])
-        return jnp.broadcast_to(position == slot.astype(position.dtype), out.shape)
-
-
-def _holds_for_any_scores(
-    around: Surroundings, ops: Sequence[Op], outputs: Sequence[Value]
-) -> bool:
-    """What a layer or a draw gives is random, and anything else that is given is 1."""
-    random = [
-        v
-        for op in around.graph.ops
-        if around.is_layer(op) or op.name == "random_bits"
-        for v in op.outputs
-    ]
-    whole = Graph((), (*around.graph.ops, *ops), ())
-    made = extract(whole, random, outputs)
-    known = {*random, *made.producers()}
-    given = [x for op in made.ops for x in op.inputs if x not in known and not x.constant]
-    graph = without_unread(Graph((*random, *dict.fromkeys(given)), made.ops, made.outputs))
-
-    def inputs(generator: np.random.Generator, skewed: bool) -> Arrays:
-        def array(value: Value) -> np.ndarray:
-            if value in given:
-                return np.ones(value.shape, value.dtype)
-            if not is_inexact(value):
-                return generator.integers(0, 2**32, value.shape).astype(value.dtype)
-            skew = 3 * skewed * generator.normal(size=value.shape[-1:])
-            return np.asarray(generator.normal(size=value.shape) + skew, value.dtype)
-
-        return list(map(array, graph.inputs))
-
-    return holds(graph, inputs, bool)
+        return Slots(self._around, written, self._slot.size, samples).at(laid.value, dim, 0)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from meshwright.runtime.check.hlo import Run, bytes_by_dtype, numbers
+from meshwright.runtime.check.hlo import Run, bytes_by_dtype, is_open_ended, numbers
+from meshwright.sharding.axes import EXPERT
 
 _OPCODE = re.compile(
     r"((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute"
@@ -38,6 +39,8 @@ def collectives(runs: Iterable[Run], mesh: Mapping[str, int]) -> collections.Cou
         if not (match := _OPCODE.fullmatch(each.opcode)):
             continue
         kind, phase = match.groups()
+        if kind == "all-to-all" and EXPERT.size(mesh) > 1 and any(map(is_open_ended, callers)):
+            continue  # Even routing takes no further round.
         if phase == "-start":  # Its type holds the operands too, so the end gives the size.
             started[each.name] = each
             continue

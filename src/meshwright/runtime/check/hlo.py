@@ -53,6 +53,11 @@ def runs(text: str, calls: int = 1) -> Iterator[Run]:
     return walk(entry, calls)
 
 
+def is_open_ended(instruction: Instruction) -> bool:
+    """Whether it is a loop whose trips the data decide."""
+    return instruction.opcode == "while" and not _TRIPS.search(instruction.rest)
+
+
 def bytes_by_dtype(result: str) -> dict[str, int]:
     """The size of a type's arrays, under XLA's names for their elements: `bf16`, `f32`."""
     sizes: dict[str, int] = {}
