@@ -100,11 +100,15 @@ class Walk:
         required: Factors,
         is_stack: Callable[[Node], bool],
         special: Callable[[Op], bool] = lambda op: False,
+        named: Factors = (),
     ) -> None:
-        """A `special` operation makes an operand that the caller replaces, whatever its casts."""
+        """A `special` operation makes an operand that the caller replaces, whatever its casts.
+
+        The `named` factors may turn out to be slots too.
+        """
         self._around, self._required = around, required
         self._is_stack, self._special = is_stack, special
-        self._named: Factors = required
+        self._named = (*required, *named)
         self._seen: dict[Hashable, Node] = {}
         self._operands: dict[Hashable, Node] = {}
 

@@ -35,6 +35,14 @@ def stacks_along(around: Surroundings, expert: Factor) -> Callable[[Node], bool]
     return is_stack
 
 
+def features_of(root: Node, is_stack: Callable[[Node], bool]) -> set[Factor]:
+    """The factors that cannot number tokens: those of weights, and those that are mixed."""
+    nodes = root.walk()
+    sides = (arg.source for x in nodes if x.op and x.op.name == "dot_general" for arg in x.args)
+    layouts = (*(x.layout for x in sides if is_stack(x)), *((x.mixed,) for x in nodes))
+    return {factor for layout in layouts for factor in flat(layout)}
+
+
 def dense(around: Surroundings, op: Op) -> list[Op] | None:
     """The operations that replace `op`, if it is such a sum."""
     routers = [x for value in op.inputs for x in around.routers.get(value, ())]
@@ -53,9 +61,8 @@ def _routed(
     around: Surroundings, root: Node, expert: Factor, is_stack: Callable[[Node], bool]
 ) -> list[Op] | None:
     nodes = root.walk()
-    features = {x for node in nodes for x in flat(node.layout if is_stack(node) else (node.mixed,))}
     matmuls = [set(flat(x.layout)) for x in nodes if x.core and not any(y.core for y in x.args)]
-    tokens = tuple(set(flat(root.layout)).intersection(*matmuls) - features)
+    tokens = tuple(set(flat(root.layout)).intersection(*matmuls) - features_of(root, is_stack))
     if not tokens:
         return None
     assert root.op is not None
@@ -64,7 +71,7 @@ def _routed(
     gate = next((x for x in _factors(around, root) if liveness.of(x.value)), None)
     if gate is None or expert not in flat(gate.layout):
         raise UnroutedError("its gates, or their derivatives, are not zero for the other experts")
-    require_private(around, root)
+    require_private(around, root, root.op)
     mixture = Mixture(
         token_dims(root.layout, tokens),
         (expert,),
@@ -81,7 +88,7 @@ def _factors(around: Surroundings, node: Node) -> Iterator[Node]:
     if (op := node.op) is None:
         yield node
     elif op.name == "select_n" and len(node.args) == 3 and is_zero(around, op.inputs[1]):
-        yield from _factors(around, node.args[0])
+        yield from (x for i in (0, 2) for x in _factors(around, node.args[i]))
     elif op.name in ("mul", "dot_general"):
         yield from (x for arg in node.args for x in _factors(around, arg))
     elif (
@@ -90,11 +97,11 @@ def _factors(around: Surroundings, node: Node) -> Iterator[Node]:
         yield from _factors(around, node.args[0])
 
 
-def require_private(around: Surroundings, root: Node) -> None:
+def require_private(around: Surroundings, root: Node, end: Op) -> None:
     """Whatever else read the experts' work would have it all computed anyway."""
     inside = [node for node in root.walk() if node.core]
-    ops = {node.op for node in inside}
-    for node in inside[:-1]:
+    ops = {end, *(node.op for node in inside)}
+    for node in (node for node in inside if node.op is not end):
         for reader in (x for x in around.readers[node.value] if x not in ops):
             what = f"{reader.name} at {reader.line} reads" if reader else "the loss returns"
             raise UnroutedError(f"{what} what every expert makes of every token")

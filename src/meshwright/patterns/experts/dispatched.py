@@ -40,7 +40,7 @@ def dispatched(around: Surroundings, op: Op) -> list[Op] | None:
             routed = any(value in around.routers for value in op.inputs)
             return op.name == "dot_general" and routed and not around.is_layer(op)
 
-        walk = Walk(around, (expert, slot), stacks_along(around, expert), fills)
+        walk = Walk(around, (expert, slot), stacks_along(around, expert), fills, flat(layout))
         root = walk.node(op.inputs[1 - side], layouts[1 - side])
         entries = [x for x in root.operands if slot in flat(x.layout)]
         if root.core and any((y := around.producers.get(x.value)) and fills(y) for x in entries):
@@ -59,7 +59,7 @@ class _Dispatch:
 
     def ops(self, root: Node, layout: Layout) -> list[Op]:
         around, written, combine = self._around, self._written, self._combine
-        require_private(around, root)
+        require_private(around, root, written.like)
         slots = {self._expert, self._slot, *flat(self._tokens)}
         operands = [self._operand(node, slots) for node in root.operands]
         gates = Laid(self._at(written, combine, None), self._without_slots(combine.layout))

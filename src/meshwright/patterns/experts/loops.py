@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.interpreter import Interpreter
 from meshwright.ir.ops.record import Kind
@@ -22,6 +23,22 @@ from meshwright.patterns.experts.surroundings import (
 
 _Each = tuple[Value, ...]
 """One value for each expert."""
+
+
+def written_out_scans(around: Surroundings) -> Iterator[tuple[Op, list[Op]]]:
+    """Each `lax.map` or `scan` that may run over experts, and its steps as a Python loop's."""
+    counts = {ranked_size(op) for op in around.graph.ops if op.name in ROUTERS}
+    for op in (op for op in around.graph.ops if op.name == "scan" and not op.effect):
+        weights = [value for value in bodies.stacked(op) if value not in around.batch]
+        gated = not op.params["carry"] or around.routers.keys() & op.inputs
+        if op.params["length"] in counts and gated and any(value.ndim > 2 for value in weights):
+            written, steps = Written(op), op.replace(params={**op.params, "written_out": True})
+            inputs = tuple(map(Value.like, op.inputs))
+            graph = Graph(inputs, (steps.replace(inputs=inputs, scopes=()),), op.outputs)
+            made = written.call(Interpreter().function(graph), *op.inputs)
+            for pair in zip(made, op.outputs, strict=True):
+                written.ops = written.ending_in(*pair)
+            yield op, written.ops
 
 
 def stacked_loops(around: Surroundings) -> Iterator[tuple[Op, list[Op]]]:

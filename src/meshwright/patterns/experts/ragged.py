@@ -133,15 +133,8 @@ class Unsorting:
             self._routed.update(op.outputs)
 
     def _follow_inverse(self, op: Op, written: Written) -> None:
-        if op.name == "select_n" and op.inputs[1] in self._inverse:
-            test = self._around.producers.get(op.inputs[0])  # JAX wraps negative indices.
-            if (
-                test
-                and test.name == "lt"
-                and test.inputs[0] is op.inputs[1]
-                and np.all(self._concrete(test.inputs[1]) == 0)
-            ):
-                self._inverse[op.outputs[0]] = self._inverse[op.inputs[1]]
+        if (index := self._around.unwrapped(op)) and index in self._inverse:
+            self._inverse[op.outputs[0]] = self._inverse[index]
         elif is_relabelling(op) or op.name == "convert_element_type":
             new = op.replace(
                 inputs=(self._inverse[op.inputs[0]],), outputs=(*map(Value.like, op.outputs),)

@@ -10,13 +10,18 @@ from meshwright.ir.graph import Graph, Op
 from meshwright.ir.loss import LossGraph
 from meshwright.patterns.experts.dense import dense
 from meshwright.patterns.experts.dispatched import dispatched
-from meshwright.patterns.experts.loops import stacked_loops
+from meshwright.patterns.experts.loops import stacked_loops, written_out_scans
 from meshwright.patterns.experts.picked import Picks
 from meshwright.patterns.experts.ragged import sortings
 from meshwright.patterns.experts.surroundings import ROUTERS, Surroundings, UnroutedError
+from meshwright.patterns.experts.taken import taken
 
 Rewrite = Callable[[Surroundings], Iterable[tuple[Op, Sequence[Op]]]]
 """Gives operations of a graph, each with those that take its place."""
+
+
+_SUMS = {"dot_general": (dispatched, dense), "reduce_sum": (dense,), "gather": (taken,)}
+"""The operations that may combine the experts' results, each with its recognisers."""
 
 
 def with_experts(loss: LossGraph) -> LossGraph:
@@ -24,7 +29,7 @@ def with_experts(loss: LossGraph) -> LossGraph:
     if not any(map(_may_route, loss.graph.walk())):
         return loss
     graph, misses = loss.graph, list[str]()
-    for rewrite in (_unsorted, stacked_loops, _picked, _summed):
+    for rewrite in (_unsorted, written_out_scans, stacked_loops, _picked, _summed):
         graph = _rewritten(loss, graph, rewrite, misses)
     routes = any(op.name == EXPERTS for op in graph.walk())
     unrouted = tuple(dict.fromkeys(misses))
@@ -57,9 +62,9 @@ def _picked(around: Surroundings) -> Iterator[tuple[Op, Sequence[Op]]]:
 
 def _summed(around: Surroundings) -> Iterator[tuple[Op, Sequence[Op]]]:
     for op in around.graph.ops:
-        if op.name in ("dot_general", "reduce_sum") and around.routers.keys() & op.inputs:
+        if op.name in _SUMS and around.routers.keys() & op.inputs:
             try:
-                if found := dispatched(around, op) or dense(around, op):
+                if found := next(filter(None, (find(around, op) for find in _SUMS[op.name])), None):
                     around.finished.update(op.outputs)
                     yield op, found
             except UnroutedError as reason:

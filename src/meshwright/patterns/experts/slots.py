@@ -45,7 +45,9 @@ class Slots:
         pairs = list(zip(op.inputs, dims, strict=True))
         if label is None or any(i is not None and x.shape[i] != value.shape[dim] for x, i in pairs):
             raise UnroutedError(f"its slots are not numbered by one_hot, but by {op.name}")
-        counts = [op.name == "eq" and i is not None and self._counts(x, i) for x, i in pairs]
+        counts = [
+            op.name == "eq" and i is not None and self._around.counted_dim(x) == i for x, i in pairs
+        ]
         inputs = [
             x if i is None else self.at(x, i, start)
             for (x, i), skip in zip(pairs, counts, strict=True)
@@ -54,15 +56,6 @@ class Slots:
         if any(counts):
             return self._written.call(lambda x: [self._is_at(x, out, dim, start)], *inputs)[0]
         return self._written.add(resized(op, inputs, [out]))[0]
-
-    def _counts(self, value: Value, dim: int) -> bool:
-        if (op := self._around.producers.get(value)) is None:
-            return False
-        if op.name == "iota":
-            return bool(op.params["dimension"] == dim)
-        rule = dims_of(op) if op.name in ("broadcast_in_dim", "convert_element_type") else None
-        own = rule.inputs[0] if rule else ()
-        return dim in own and self._counts(op.inputs[0], own.index(dim))
 
     def _is_at(self, position: jax.Array, out: Value, dim: int, start: int) -> jax.Array:
         if self._samples is None:

@@ -66,6 +66,25 @@ class Surroundings:
                 found |= dict.fromkeys(op.outputs, own)
         return found
 
+    def counted_dim(self, value: Value) -> int | None:
+        """The dim along which a value counts from 0, if that is all that it does."""
+        if (op := self.producers.get(value)) is None:
+            return None
+        if op.name == "iota":
+            return int(op.params["dimension"])
+        if op.name == "broadcast_in_dim" and (dim := self.counted_dim(op.inputs[0])) is not None:
+            along = int(op.params["broadcast_dimensions"][dim])
+            return along if value.shape[along] == op.inputs[0].shape[dim] else None
+        source = op.inputs[0] if op.name == "convert_element_type" else self.unwrapped(op)
+        return source and self.counted_dim(source)
+
+    def unwrapped(self, op: Op) -> Value | None:
+        """The index, if `op` is how JAX wraps a negative one."""
+        test = self.producers.get(op.inputs[0]) if op.name == "select_n" else None
+        if test is None or test.name != "lt" or test.inputs[0] is not op.inputs[1]:
+            return None
+        return op.inputs[1] if test.inputs[1].constant and not np.any(test.inputs[1].data) else None
+
     def is_layer(self, op: Op) -> bool:
         """Whether it multiplies by a weight, or may do so in a loop."""
         if op.name in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
