@@ -26,6 +26,8 @@ PLANS = {
     "tensor": {"tensor": 4, "sequence_parallel": False},
     "sequence": {"tensor": 4, "sequence_parallel": True},
     "FSDP and tensor": {"data": 2, "tensor": 2, "shard": "weights", "regather": True},
+    "HSDP": {"data": 4, "shard_group": 2, "shard": "weights", "regather": True},
+    "context": {"data": 2, "context": 2, "tensor": 2, "shard": "weights", "regather": True},
     "GPipe": {"stages": 2, "microbatches": 8, "schedule": "gpipe"},
     "1F1B": {"stages": 2, "microbatches": 8, "schedule": "1f1b"},
     "ZB-V": {"stages": 2, "microbatches": 4, "schedule": "zero-bubble-v"},
@@ -58,7 +60,7 @@ def task_with(layers=LAYERS):
 
 def planned(task, device="h100", data=1, tensor=1, stages=1, **pins):
     """The arguments of `mw.check`, on just as many devices as the degrees need."""
-    cluster = mw.Cluster(device, data * tensor * stages)
+    cluster = mw.Cluster(device, data * pins.get("context", 1) * tensor * stages)
     pins = {"microbatches": 1, "shard": "none", "remat": "none", **pins}
     return task, mw.plan(task, cluster, data=data, tensor=tensor, stages=stages, **pins), cluster
 

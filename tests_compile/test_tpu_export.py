@@ -42,7 +42,7 @@ def test_every_program_of_a_step_is_exported(name, exported):
     run = dry_run(traced(task), plan, compile_devices(cluster), target, for_its_layouts)
     assert len(exported) >= len(run.programs) >= plan.stages
     assert {each.platforms for each in exported} == {("tpu",)}
-    assert max(each.nr_devices for each in exported) == plan.data * plan.tensor
+    assert max(each.nr_devices for each in exported) == plan.devices // plan.stages
     assert sum(each.mlir_module().count("dot_general") for each in exported) >= 9 * plan.stages
     kernels = sum(each.mlir_module().count("@tpu_custom_call") for each in exported)
     assert kernels >= 3  # Splash's forward pass, and its two backward ones.

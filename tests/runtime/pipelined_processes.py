@@ -1,4 +1,4 @@
-"""One process of a job that trains pipelines, and checks each against one device by itself."""
+"""One process of a job that trains under several plans, and checks each against one device."""
 
 import sys
 from pathlib import Path
@@ -20,10 +20,18 @@ PLANS = {
     4: [(True, {"stages": 2, "data": 2, "chunks": 2, "shard": "optimizer"})],
 }
 
+# The first has tokens and keys cross between the processes, and the second gradients alone.
+MIXTURES = [
+    ("dense", {"context": 4, "expert": 4, "microbatches": 2, "shard": "optimizer"}),
+    ("ragged", {"data": 4, "shard_group": 2, "expert": 2, "shard": "weights", "regather": True}),
+]
+
 
 def main(processes):
     jax.config.update("jax_disable_most_optimizations", True)
     mw.initialize(cpu_devices=4 // processes)
+    import expert_forms
+    from expert_forms import mixture_task
     from oracle import assert_matches, close
     from toys import language_task, masked_mean, tokens
 
@@ -32,6 +40,9 @@ def main(processes):
         task = language_task(optimizer=clipped, layers=3, scanned=scanned)
         trainer = assert_matches(task, [tokens(6, 1), tokens(6, 2)], microbatches=3, **pins)
     close(trainer.evaluate(tokens(6)).loss, masked_mean(trainer.model(), tokens(6))[0])
+    for form, pins in MIXTURES if processes == 2 else ():
+        task, batches = mixture_task(getattr(expert_forms, form), 6, skew=2.0, balanced=True)
+        assert_matches(task, batches[:1], **pins)
     print(f"process {jax.process_index()} agrees")
 
 

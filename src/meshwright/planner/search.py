@@ -13,7 +13,7 @@ from meshwright.hardware.targets import Target
 from meshwright.lowering.fusion import kernel_notes
 from meshwright.lowering.step import findings_of
 from meshwright.parallel.context.sequence import require_attention
-from meshwright.parallel.expert.weights import expert_notes, require_experts
+from meshwright.parallel.expert.weights import expert_notes, require_experts, scores_experts
 from meshwright.parallel.pipeline.staging import staging
 from meshwright.parallel.tensor.layouts import tensor_layouts
 from meshwright.planner.candidates import Candidates
@@ -117,7 +117,9 @@ class _Search:
         notes = [
             *self._order_notes(winner),
             *self._cautions(winner),
-            *kernel_notes(self._load.findings),
+            *kernel_notes(
+                [x for x in self._load.findings if not scores_experts(self._task, x.dot)]
+            ),
             *(expert_notes(self._task) if self._load.fuse else ()),
             *(sequence.notes if (sequence := self._load.sequence(winner.choice.context)) else ()),
         ]

@@ -13,8 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshwright.ir.experts import BY_ROW, Role
-from meshwright.parallel.data.partial_sums import wide
-from meshwright.parallel.expert.grouped import Arrays, Gradients, Grouped, added, listed, taken
+from meshwright.parallel.expert.grouped import (
+    Arrays,
+    Gradients,
+    Grouped,
+    added,
+    listed,
+    taken,
+    zeros_after,
+)
 
 
 class _Round(NamedTuple):
@@ -46,7 +53,7 @@ class Routed:
 
         result = self.grouped.expert.result
         total, residuals = run(
-            0, jnp.zeros((len(active), *result.shape[1:]), wide(result.dtype)), keep
+            0, zeros_after(active, result.update(shape=(len(active), *result.shape[1:]))), keep
         )
         total = lax.fori_loop(1, count, lambda number, total: run(number, total)[0], total)
         return total.astype(result.dtype), residuals
@@ -70,7 +77,7 @@ class Routed:
                 for i in sums.keys() - own
             }
 
-        zeros = {i: jnp.zeros_like(operands[i], wide(operands[i].dtype)) for i in grouped.wrt}
+        zeros = zeros_after(cotangent, {i: operands[i] for i in grouped.wrt})
         sums = run(0, zeros, residuals)
         found: Gradients = lax.fori_loop(1, count, run, sums)
         return found

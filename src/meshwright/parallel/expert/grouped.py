@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from meshwright.ir.experts import BY_ROW, Role
@@ -48,6 +49,12 @@ def taken(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array.at[rows].get(mode="fill", fill_value=0)
 
 
+def zeros_after(anchor: jax.Array, like: Any, dtype: Callable[[Any], Any] = wide) -> Any:
+    """A tree of zeros that XLA makes only once it has `anchor`, and not for all layers at once."""
+    zero, _ = lax.optimization_barrier((jnp.zeros((), np.int8), anchor))
+    return jax.tree.map(lambda x: jnp.broadcast_to(zero.astype(dtype(x.dtype)), x.shape), like)
+
+
 def added(total: jax.Array, index: Any, terms: jax.Array) -> jax.Array:
     return total.at[index].add(terms.astype(total.dtype), mode="drop")
 
@@ -75,8 +82,9 @@ class Grouped:
             stored = [lax.dynamic_update_index_in_dim(x, new, at, 0) for x, new in pairs]
             return added(total, rows, found), stored
 
-        total = jnp.zeros((len(active), *result.shape[1:]), wide(result.dtype))
-        stored = [jnp.zeros((kept, *x.shape), x.dtype) for x in self.expert.residuals if keep]
+        total = zeros_after(active, result.update(shape=(len(active), *result.shape[1:])))
+        stacks = [x.update(shape=(kept, *x.shape)) for x in self.expert.residuals if keep]
+        stored = zeros_after(active, stacks, lambda dtype: dtype)
         total, stored = lax.fori_loop(
             0, count, lambda i, x: step(count - 1 - i, x), (total, stored)
         )
@@ -109,7 +117,7 @@ class Grouped:
             new = self.expert.backward(parts, residuals, taken(cotangent, rows))
             return {i: _added(self.roles[i], x, expert, rows, new[i]) for i, x in sums.items()}
 
-        zeros = {i: jnp.zeros_like(operands[i], wide(operands[i].dtype)) for i in self.wrt}
+        zeros = zeros_after(cotangent, {i: operands[i] for i in self.wrt if i not in sums})
         found: Gradients = lax.fori_loop(0, count, step, zeros | sums)
         return found
 

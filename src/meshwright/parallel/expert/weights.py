@@ -44,6 +44,15 @@ def require_experts(task: TracedTask, degree: int) -> None:
     )
 
 
+def scores_experts(task: TracedTask, matmul: Op) -> bool:
+    """Whether it has the shape of a router, whose softmax is too small to be worth a kernel."""
+    return any(
+        expert_count(op) in matmul.outputs[0].shape[-1:]
+        and matmul.outputs[0].size <= op.inputs[0].size
+        for op in mixtures(task)
+    )
+
+
 def expert_notes(task: TracedTask) -> list[str]:
     """What is routed, and what is not and why."""
     counts = collections.Counter(expert_count(op) for op in mixtures(task))

@@ -76,7 +76,7 @@ class Surroundings:
             along = int(op.params["broadcast_dimensions"][dim])
             return along if value.shape[along] == op.inputs[0].shape[dim] else None
         source = op.inputs[0] if op.name == "convert_element_type" else self.unwrapped(op)
-        return source and self.counted_dim(source)
+        return self.counted_dim(source) if source else None
 
     def unwrapped(self, op: Op) -> Value | None:
         """The index, if `op` is how JAX wraps a negative one."""

@@ -54,4 +54,4 @@ def _columns(around: Surroundings, indices: Value) -> tuple[Value, ...]:
     joined = around.producers.get(indices)
     if joined and joined.name == "concatenate" and len(joined.inputs) == indices.shape[-1] > 1:
         return joined.inputs
-    return (indices,) * indices.shape[-1]
+    return (indices,) * int(indices.shape[-1])
