@@ -1,7 +1,9 @@
 """Splitting the sequence gives one device's result, whatever reads or mixes positions."""
 
+import dataclasses
 import re
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -61,6 +63,36 @@ def test_keys_are_gathered_only_where_the_heads_do_not_divide(compiled_step, hea
     text = compiled_step(task, plan_for(task, context=2))
     keys = re.findall(r"f32\[2,16,\d,4\]\S* all-gather", text)
     assert ("all-to-all" in text, bool(keys)) == (True, gathered)
+
+
+@pytest.mark.parametrize("pins", [{}, {"tensor": 2, **FSDP}])
+def test_a_print_shows_whole_sequences_once(pins):
+    (task, (batch, _)), shown = language_task(), []
+
+    def loss(model, batch, key):
+        value, aux = task.loss(model, batch, key)
+        jax.debug.callback(shown.append, aux["each"])
+        return value, aux
+
+    printing = dataclasses.replace(task, loss=loss)
+    result = mw.Trainer(printing, plan_for(printing, context=2, **pins)).step(batch)
+    jax.effects_barrier()
+    np.testing.assert_array_equal(shown, [result.aux["each"]])
+
+
+@pytest.mark.parametrize("pins", [{}, {"stages": 2, "microbatches": 2}])
+def test_a_device_gets_only_its_block_of_the_batch(pins):
+    def loss(w, x):
+        heads = (x @ w["first"]).reshape(*x.shape[:2], 2, -1)
+        mixed = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True)
+        return ((mixed.reshape(x.shape) @ w["second"] - x) ** 2).mean()
+
+    first, second, *rows = np.random.default_rng(0).normal(size=(34, 4, 4)).astype("f4")
+    x = np.reshape(rows, (4, 32, 4))
+    task = mw.Task(lambda: {"first": first, "second": second}, loss, optax.sgd(0.1), x)
+    plan = assert_matches(task, [x, x[:3, :7]][: 1 if pins else 2], data=2, context=2, **pins).plan
+    program = next(x for x in mw.check(task, plan).programs if ",16,4]" in x.as_text())
+    assert ",32,4]" not in re.search(r"entry_computation_layout=.*", program.as_text())[0]
 
 
 def test_a_degree_that_cannot_work_says_what_would():

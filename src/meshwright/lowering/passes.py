@@ -13,7 +13,7 @@ from meshwright.ir.loss import LossGraph
 from meshwright.lowering.fusion import fuse, with_expected_cotangents
 from meshwright.lowering.loops import with_lean_loops
 from meshwright.lowering.microbatches import MicrobatchProgram
-from meshwright.parallel.context.sequence import SequenceSplit
+from meshwright.parallel.context.sequence import split_sequence
 from meshwright.parallel.data.gathers import Shard, with_gathers
 from meshwright.parallel.data.interacting import for_one_replica
 from meshwright.parallel.data.partial_sums import Group
@@ -95,7 +95,7 @@ def split_sequences(step: Decisions, piece: Piece) -> Sequence[Piece]:
     if step.plan.context == 1:
         return [piece]
     findings = () if step.plan.fuse else recognise(piece.graph, lambda op: None).findings
-    found = SequenceSplit(step.loss.backbone(piece.graph), findings, step.plan.context)
+    found = split_sequence(step.loss, piece.graph, findings, step.plan.context)
     return _with(piece, found.partitioned(len(piece.results)))
 
 

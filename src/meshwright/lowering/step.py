@@ -9,11 +9,13 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
+from jax.sharding import PartitionSpec as P
+
 from meshwright.hardware.targets import Target
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.lowering.microbatches import divide
 from meshwright.lowering.passes import Decisions, lower_body
-from meshwright.parallel.context.sequence import require_attention
+from meshwright.parallel.context.sequence import require_attention, split_sequence
 from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.pipeline.pieces import Piece
 from meshwright.parallel.pipeline.staging import staging
@@ -21,6 +23,8 @@ from meshwright.parallel.state import state_sharding
 from meshwright.parallel.tensor.layouts import TensorSplit, tensor_split
 from meshwright.patterns.fusing import Finding, recognise
 from meshwright.plans.settings import Settings
+from meshwright.sharding.axes import CONTEXT, ROWS
+from meshwright.sharding.layouts import spec_of
 from meshwright.task import TracedTask, per_task
 
 
@@ -51,6 +55,30 @@ class Step(Decisions):
             and self.plan.devices // self.plan.stages > self.target.host_devices
         )
         return crosses and self.plan.tensor == 1
+
+    def dealt_spec(self, piece: Piece, index: int) -> P:
+        """How a piece takes an array of the batch that has rows, with its micro-batches stacked."""
+        leaf, axes = self.loss.batch.leaves[index], self.plan.axes
+        own = piece.graph.inputs[len(piece.parts) + piece.given.index(1 + index)]
+        return spec_of(
+            [()]
+            + [
+                ROWS.on(axes).names
+                if dim == leaf.row_axis
+                else CONTEXT.on(axes).names * (n != size)
+                for dim, (n, size) in enumerate(zip(own.shape, leaf.shape, strict=True))
+            ]
+        )
+
+    @functools.cached_property
+    def sequence_dims(self) -> dict[str, int]:
+        """By path, the dim along which devices need only a block of an array of the batch."""
+        if self.plan.context == 1:
+            return {}
+        loss = self.task.loss_graph(self.task.example, True)
+        found = split_sequence(loss, loss.graph, findings_of(self.task), self.plan.context).found
+        pairs = zip(loss.batch.leaves, map(found.blocks.get, loss.leaves), strict=True)
+        return {leaf.path: blocks.dim for leaf, blocks in pairs if blocks}
 
     def unrolls(self, group: Group) -> bool:
         """Whether one stage's loop over these micro-batches is written out.

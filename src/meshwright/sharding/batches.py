@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from meshwright.errors import Error
-from meshwright.sharding.axes import ROWS
+from meshwright.sharding.axes import CONTEXT, ROWS
+from meshwright.sharding.layouts import spec_of, trimmed
 from meshwright.sharding.lazy import LazyRows
 from meshwright.sharding.patterns import select
 from meshwright.sharding.placement import is_key
@@ -32,10 +33,14 @@ class Leaf:
         shape = tuple(rows if i == self.row_axis else n for i, n in enumerate(self.shape))
         return dataclasses.replace(self, shape=shape)
 
-    def layout(self, mesh: Mesh) -> NamedSharding:
-        """Rows split among the replicas if those divide them, and otherwise whole."""
-        divides = self.row_axis is not None and self.shape[self.row_axis] % ROWS.size(mesh) == 0
-        return NamedSharding(mesh, ROWS.on(mesh).spec(self.row_axis if divides else None))
+    def layout(self, mesh: Mesh, sequence_dim: int | None = None) -> NamedSharding:
+        """Its rows and its sequence are each split if their devices divide them."""
+        roles = {sequence_dim: CONTEXT, self.row_axis: ROWS}
+        split = [
+            roles[dim].on(mesh).names if dim in roles and size % roles[dim].size(mesh) == 0 else ()
+            for dim, size in enumerate(self.shape)
+        ]
+        return NamedSharding(mesh, trimmed(spec_of(split)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Finding the sequence dim from the recognised attention, and splitting a graph along it."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from meshwright.errors import Error
 from meshwright.frontends.base import is_inexact
 from meshwright.ir import bodies
 from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.layers import Backbone
+from meshwright.ir.loss import LossGraph
 from meshwright.parallel.spmd.blocks import Blocks, Work, blocks_of, kernel_work, work_along
 from meshwright.parallel.spmd.partition import Partitioner
 from meshwright.parallel.spmd.propagation import Propagation, is_entered
@@ -29,7 +29,9 @@ def attentions(findings: Sequence[Finding]) -> list[Finding]:
 
 def sequence_length(findings: Sequence[Finding]) -> int:
     """The longest sequence that attention runs along, or 1."""
-    return max((_formula(x).query.size for x in attentions(findings)), default=1)  # type: ignore[union-attr]
+    return max(
+        (query.size for x in attentions(findings) if (query := _formula(x).query)), default=1
+    )
 
 
 def require_attention(findings: Sequence[Finding], degree: int) -> None:
@@ -50,6 +52,17 @@ def require_attention(findings: Sequence[Finding], degree: int) -> None:
     )
 
 
+def split_sequence(
+    loss: LossGraph, graph: Graph, findings: Sequence[Finding], degree: int
+) -> "SequenceSplit":
+    """For a graph whose first inputs stand for the loss's. `findings` may be left unfused in it."""
+    backbone = loss.backbone(graph)
+    pairs = zip(backbone.leaves, loss.batch.leaves, strict=True)
+    return SequenceSplit(
+        backbone, findings, degree, [x for x, y in pairs if y.row_axis is not None]
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class SequenceSplit:
     """A graph's values and work along the sequence, over `degree` devices."""
@@ -57,6 +70,8 @@ class SequenceSplit:
     backbone: Backbone
     findings: Sequence[Finding]
     degree: int
+    rowed: Collection[Value]
+    """The arrays of the batch that may arrive in blocks."""
 
     @functools.cached_property
     def found(self) -> Propagation:
@@ -75,7 +90,10 @@ class SequenceSplit:
                     seeds[op] = work
         inner = (value for op in ops for body in op.bodies for value in body.inputs)
         every = {*inner, *(value for op in ops for value in op.outputs)}
-        return Propagation(graph, every - self.backbone.activations, {}, seeds)
+        found = Propagation(graph, every - self.backbone.activations, {}, seeds)
+        for value in self.rowed:
+            found.take_in_blocks(value)
+        return found
 
     def _around(self, op: Op) -> Work | None:
         """Masks and tables reach attention whole, since it needs them whole in the end."""
@@ -97,6 +115,11 @@ class SequenceSplit:
         return partitioner.graph(self.found, graph, [None] * len(graph.outputs), last)
 
     @functools.cached_property
+    def unsplit(self) -> set[Value]:
+        found = self.found
+        return {value for op in found.ops() if op not in found.work for value in op.outputs}
+
+    @functools.cached_property
     def gathers(self) -> list[tuple[Op, Value]]:
         """Each split value that an operation needs whole, or in other blocks."""
         found = self.found
@@ -109,9 +132,7 @@ class SequenceSplit:
 
     @property
     def notes(self) -> list[str]:
-        places = collections.Counter(
-            f"{op.name} at {op.line}" if op.line else op.name for op in dict.fromkeys(self._slow())
-        )
+        places = dict.fromkeys(f"{x.name} at {x.line}" if x.line else x.name for x in self._slow())
         return [
             f"context={self.degree} cannot split {place}, which mixes positions. The result is "
             "exact, but each device holds the whole sequence there and repeats that work."
@@ -128,8 +149,9 @@ class SequenceSplit:
         for op in found.ops():
             for value, needed in zip(op.inputs, found.needs(op), strict=True):
                 unsplit = needed and value in activations and value not in found.blocks
-                if unsplit and value.size >= least and value in makers and value not in whole:
-                    yield from [makers[value]] if not is_entered(op) else ()
+                new = value in makers and value not in whole and not is_entered(op)
+                if unsplit and new and value.size >= least:
+                    yield makers[value]
 
 
 def _formula(finding: Finding) -> Formula:

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from meshwright.frontends.base import is_inexact
 from meshwright.ir import bodies
-from meshwright.ir.graph import Graph, Op, Value
+from meshwright.ir.graph import Graph, Op, Value, substitute, unique
 from meshwright.ir.ops.table import is_unknown, record_of, resized
 from meshwright.parallel.spmd.blocks import Blocks, Work, shares_key
 from meshwright.parallel.spmd.propagation import Propagation, is_entered
@@ -103,6 +105,8 @@ class _Writer:
         new = op.replace(inputs=tuple(inputs), outputs=tuple(outputs))
         if is_entered(op):
             return new.replace(bodies=self._bodies(op, work))
+        if op.effect == "debug" and not op.outputs:
+            return self._on_first(new)
         if op not in self._found.work:
             return new
         if work.factors:
@@ -114,6 +118,17 @@ class _Writer:
         new = resized(op, inputs, outputs)
         drawn = work.outputs[0] if shares_key(op, work) else None
         return self._how.draw(new, drawn) if drawn else new
+
+    def _on_first(self, op: Op) -> Op:
+        """All devices have the whole of what a print shows, so only one runs it."""
+        is_first = self.add("first_only", Value((), np.dtype("int32"), np.int32(1)))
+        given = unique(value for value in op.inputs if not value.constant)
+        names = {value: dataclasses.replace(value) for value in given}
+        shows = Graph((*names.values(),), (*substitute([op.replace(scopes=())], names),), ())
+        branches = Graph((*map(Value.like, given),), (), ()), shows
+        return op.replace(
+            name="cond", inputs=(is_first, *given), params={}, primitive=None, bodies=branches
+        )
 
     def _bodies(self, op: Op, work: Work) -> tuple[Graph, ...]:
         found, write = self._found, self._how.graph

@@ -41,7 +41,13 @@ class Propagation:
         while self._changed:
             self._changed = False
             self._forward(graph)
-            self._backward(graph, [None] * len(graph.outputs))
+            self._wants = self._backward(graph, [None] * len(graph.outputs))
+
+    def take_in_blocks(self, value: Value) -> None:
+        """Split an input of the graph, if all its readers want the same plain blocks of it."""
+        blocks, *others = set(self._wants.get(value) or [None])
+        if blocks and not (others or blocks.padded or blocks.runs(value) > 1):
+            self.blocks[value] = blocks
 
     def needs(self, op: Op) -> Sequence[Blocks | None]:
         return self.work[op].inputs if op in self.work else [None] * len(op.inputs)

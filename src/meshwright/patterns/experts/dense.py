@@ -68,8 +68,8 @@ def _routed(
     assert root.op is not None
     written = Written(root.op)
     liveness = Liveness(around, written)
-    gate = next((x for x in _factors(around, root) if liveness.of(x.value)), None)
-    if gate is None or expert not in flat(gate.layout):
+    gates = (x for x in _factors(around, root) if expert in flat(x.layout))
+    if (gate := next((x for x in gates if liveness.of(x.value)), None)) is None:
         raise UnroutedError("its gates, or their derivatives, are not zero for the other experts")
     require_private(around, root, root.op)
     mixture = Mixture(

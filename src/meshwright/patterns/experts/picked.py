@@ -15,7 +15,7 @@ from meshwright.patterns.experts.surroundings import Surroundings, Written, op_s
 from meshwright.patterns.factors import Factor, Layout, flat, fresh, is_elementwise, leaves
 
 # A table with more entries, and no router before it, is an embedding.
-_MOST_WITHOUT_ROUTER = 256
+_MOST_WITHOUT_ROUTER = 64
 
 
 class _Pick(NamedTuple):
@@ -131,8 +131,10 @@ class Picks:
         # Under `vmap`, the other columns are zeros that are joined to it.
         joined = around.producers.get(indices)
         if joined and joined.name == "concatenate" and len(joined.inputs) == indices.shape[-1] > 1:
-            return _Pick(op, dim, column, (self._number(joined.inputs[column]), table.shape[dim]))
-        return _Pick(op, dim, column, (self._number(indices), table.shape[dim], *[column][:column]))
+            return _Pick(
+                op, dim, column, (self._number(joined.inputs[column]), table.shape[dim], 0)
+            )
+        return _Pick(op, dim, column, (self._number(indices), table.shape[dim], column))
 
     def _number_of(self, value: Value) -> Hashable:
         """Equal for the same integers in the same order, as each use of an index makes them."""

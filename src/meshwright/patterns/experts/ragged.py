@@ -5,9 +5,7 @@ the rows as they came, with each `ragged_dot` as a matmul by picked weights.
 """
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +14,9 @@ from jax import lax
 
 from meshwright.ir.extract import extract, without_unread
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.interpreter import Interpreter, apply
+from meshwright.ir.interpreter import Interpreter
 from meshwright.ir.trace import trace
+from meshwright.patterns.experts.indices import Static, indexed_dims
 from meshwright.patterns.experts.pointwise import rule_of
 from meshwright.patterns.experts.probes import Arrays, holds
 from meshwright.patterns.experts.surroundings import Surroundings, Written, ranked_size
@@ -47,8 +46,7 @@ class Unsorting:
         self._orders: set[Value] = set()
         self._routed: set[Value] = set()
         """What follows from a `ragged_dot`."""
-        self._made: dict[Value, Op] = {}
-        self._concrete = functools.cache(self._concrete_of)
+        self._static = Static(around)
         self.added: dict[Op, list[Op]] = {}
         """New operations, which follow the graph's own."""
         self.replaced: dict[Op, list[Op]] = {}
@@ -63,19 +61,15 @@ class Unsorting:
                     self.replaced[op] = written.ending_in(result, op.outputs[0])
                 else:
                     self.added[op] = written.ops
-                    self._made |= Graph((), tuple(written.ops), ()).producers()
+                    self._static.made |= Graph((), tuple(written.ops), ()).producers()
 
     def as_written(self, op: Op) -> Op:
         """One of the `replaced`, with the sorting before it, as a call of `mw.rowwise`."""
         graph = self._around.graph
-        inside = graph.reached([self._origin]) - {self._origin}
-        mixed = (x for x in inside if x.dtype.kind == "f" and x not in self._unsorted)
-        given = [
-            x
-            for x in (*graph.inputs, *graph.producers())
-            if x not in inside and not self._is_static(x)
-        ]
-        given += [x for x in mixed if x not in op.outputs and x in self._around.varied]
+        routing = graph.reached([self._origin]) - {self._origin}
+        gates = {x for x in routing if x in self._around.varied} - {*self._unsorted, *op.outputs}
+        every = (*graph.inputs, *graph.producers())
+        given = [x for x in every if x in gates or (x not in routing and x not in self._static)]
         part = without_unread(extract(graph, given, op.outputs))
         body = trace(Interpreter().function(part), part.inputs, differentiable=True)
         return op.replace(
@@ -84,8 +78,8 @@ class Unsorting:
 
     def _visit(self, op: Op, written: Written) -> Value | None:
         """Returns the result of `op`, if it is the end of a mixture."""
-        first, count = op.inputs[0], self._keys.size
-        if op.name == "sort" and first.ndim == 1 and all(map(self._is_iota, op.inputs[1:])):
+        first = op.inputs[0]
+        if op.name == "sort" and first.ndim == 1 and all(map(self._static.is_iota, op.inputs[1:])):
             if first is self._keys and (op.params["is_stable"] or not self._orders):
                 self._unsorted |= {y: (x, 0) for x, y in zip(op.inputs, op.outputs, strict=True)}
                 self._orders.update(op.outputs[1:])
@@ -94,12 +88,12 @@ class Unsorting:
         elif op.name == "ragged_dot_general":
             self._picked(op, written)
         elif op.name == "gather" and op.inputs[1] in self._inverse:
-            if first in self._routed and self._unsorted[first][1] == 0 and _indexed(op) == 1:
+            if first in self._routed and self._is_sorted(first) and indexed_dims(op) == 1:
                 return self._gather(
                     op, written, self._unsorted[first][0], self._inverse[op.inputs[1]]
                 )
         elif op.name in ("scatter", "scatter-add") and first not in self._unsorted:
-            return self._scatter(op, written, count)
+            return self._scatter(op, written)
         elif self._inverse.keys() & op.inputs:
             self._follow_inverse(op, written)
         else:
@@ -152,7 +146,7 @@ class Unsorting:
             *numbers.lhs_ragged_dimensions,
             *numbers.rhs_group_dimensions,
         )
-        if self._unsorted.get(rows, (None, 1))[1] or usual != (2, 3, 0, 0) or any(map(len, batch)):
+        if not self._is_sorted(rows) or usual != (2, 3, 0, 0) or any(map(len, batch)):
             return
         if (
             op.params.get("group_offset") is not None
@@ -171,7 +165,7 @@ class Unsorting:
         )
 
         def picked(rows: jax.Array, weights: jax.Array, keys: jax.Array) -> list[jax.Array]:
-            dims = (tuple(map(tuple, summed)), ((0,), (0,)))
+            dims = ((tuple(summed[0]), tuple(summed[1])), ((0,), (0,)))
             result = lax.dot_general(rows, weights.at[keys].get(mode="clip"), dims, **options)
             return [result if in_range else jnp.where((keys < len(weights))[:, None], result, 0)]
 
@@ -209,102 +203,42 @@ class Unsorting:
         return holds(graph, inputs, counted)
 
     def _gather(self, op: Op, written: Written, table: Value, indices: Value) -> Value:
-        """By indices that repeat each row in turn, it is a broadcast."""
-        rank, (out,) = _indexed(op), op.outputs
-        if (lead := self._repeats(indices, table.shape[:rank])) is None:
-            self.by_token &= (
-                table not in self._around.batch
-                or indices in self._around.batch
-                or not self._is_static(indices)
-            )
-            return written.add(op.replace(inputs=(table, indices), outputs=(Value.like(out),)))[0]
-        shape, own = lead
+        """By indices that repeat each row, it is a broadcast."""
+        rank, (out,) = indexed_dims(op), op.outputs
+        if repeats := self._static.repeats(indices, table.shape[:rank]):
+            return written.call(lambda x: [repeats.gathered(x, rank).reshape(out.shape)], table)[0]
+        self.by_token &= table not in self._around.batch or indices not in self._static
+        return written.add(op.replace(inputs=(table, indices), outputs=(Value.like(out),)))[0]
 
-        def repeated(array: jax.Array) -> list[jax.Array]:
-            rows = array.reshape(shape[own], *array.shape[rank:])
-            dims = [own, *range(2, rows.ndim + 1)]
-            return [lax.broadcast_in_dim(rows, (*shape, *rows.shape[1:]), dims).reshape(out.shape)]
-
-        return written.call(repeated, table)[0]
-
-    def _scatter(self, op: Op, written: Written, count: int) -> Value | None:
-        (base, indices, updates), rank = op.inputs, _indexed(op)
-        if self._unsorted.get(indices, (None, 1))[1] or indices.ndim != 2:
+    def _scatter(self, op: Op, written: Written) -> Value | None:
+        base, indices, updates = op.inputs
+        if not self._is_sorted(indices) or indices.ndim != 2:
             return None
-        lead = self._repeats(self._unsorted[indices][0], base.shape[:rank])
-        if lead is None or (op.name == "scatter" and base.size != updates.size):
+        repeats = self._static.repeats(self._unsorted[indices][0], base.shape[: indexed_dims(op)])
+        if repeats is None or (op.name == "scatter" and base.size != updates.size):
             return None
-        if op.name == "scatter" and self._is_iota(updates):
+        if op.name == "scatter" and self._static.is_iota(updates):
             self._inverse[op.outputs[0]] = updates
-        if updates not in self._routed or self._unsorted[updates][1]:
+        if updates not in self._routed or not self._is_sorted(updates):
             return None
-        shape, own = lead
 
         def put(base: jax.Array, updates: jax.Array) -> list[jax.Array]:
             if op.name == "scatter":
                 return [updates.reshape(base.shape)]
-            terms = updates.reshape(*shape, *updates.shape[1:])
-            return [base + terms.sum(1 - own, dtype=terms.dtype).reshape(base.shape)]
+            return [base + repeats.summed(updates).reshape(base.shape)]
 
         return written.call(put, base, self._unsorted[updates][0])[0]
 
-    def _repeats(self, indices: Value, sizes: Sequence[int]) -> tuple[tuple[int, int], int] | None:
-        """If the indices repeat each row: their shape as a matrix, and the rows' dim."""
-        if not sizes or (found := self._concrete(indices)) is None:
-            return None
-        places = found.reshape(-1, len(sizes)) @ [
-            math.prod(sizes[i + 1 :]) for i in range(len(sizes))
-        ]
-        rows, every = math.prod(sizes), np.arange(len(places))
-        times, rest = divmod(len(places), rows)
-        if times and not rest and np.array_equal(places, every // times):
-            return (rows, times), 0
-        return ((times, rows), 1) if not rest and np.array_equal(places, every % rows) else None
+    def _is_sorted(self, value: Value) -> bool:
+        """Whether its first dim is."""
+        return value in self._unsorted and self._unsorted[value][1] == 0
 
     def _is_uniform(self, value: Value, dim: int) -> bool:
         op = self._around.producers.get(value)
-        if op is None or op.name not in ("broadcast_in_dim", "convert_element_type"):
-            return False
-        own = (rule_of(op) or rule_of(op)).inputs[0]  # type: ignore[union-attr]
-        return dim not in own or self._is_uniform(op.inputs[0], own.index(dim))
-
-    def _is_iota(self, value: Value) -> bool:
-        found = self._concrete(value)
-        return found is not None and np.array_equal(found, np.arange(self._keys.size))
-
-    def _is_static(self, value: Value) -> bool:
-        op = self._made.get(value) or self._around.producers.get(value)
-        if op is None or value in self._around.batch or value in self._around.varied or op.bodies:
-            return value.constant
-        return all(map(self._is_static, op.inputs))
-
-    def _concrete_of(self, value: Value) -> Any:
-        """Its array, if constants alone give it."""
-        if value.constant or not self._is_static(value):
-            return np.asarray(value.data) if value.constant else None
-        op = self._made.get(value) or self._around.producers[value]
-        with jax.ensure_compile_time_eval():
-            results = apply(op, [self._concrete(x) for x in op.inputs])
-        return np.asarray(results[op.outputs.index(value)])
-
-
-def _indexed(op: Op) -> int:
-    """How many leading dims a gather or a scatter indexes, if it takes the others whole. Else 0."""
-    numbers, table = op.params["dimension_numbers"], op.inputs[0]
-    if op.name == "gather":
-        indexed, dropped, windows = (
-            numbers.start_index_map,
-            numbers.collapsed_slice_dims,
-            op.outputs[0],
+        rule = (
+            rule_of(op) if op and op.name in ("broadcast_in_dim", "convert_element_type") else None
         )
-        kept = numbers.offset_dims
-    else:
-        indexed, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
-        windows, kept = op.inputs[2], numbers.update_window_dims
-    rank, first = len(indexed), windows.ndim - len(kept)
-    leading = tuple(indexed) == tuple(dropped) == tuple(range(rank))
-    whole = (
-        tuple(kept) == tuple(range(first, windows.ndim))
-        and windows.shape[first:] == table.shape[rank:]
-    )
-    return rank if leading and whole else 0
+        if op is None or rule is None:
+            return False
+        (own,) = rule.inputs
+        return dim not in own or self._is_uniform(op.inputs[0], own.index(dim))

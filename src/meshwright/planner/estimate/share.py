@@ -35,9 +35,7 @@ class Share:
     def __init__(self, workload: Workload, layouts: TensorSplit, context: int) -> None:
         self._load, self.layouts, self._tensor = workload, layouts, layouts.degree
         self.context, self._sequence = context, workload.sequence(context)
-        found = self._sequence and self._sequence.found
-        seen = (x for x in (found.ops() if found else ()) if found and x not in found.work)
-        self._unsplit = {value for op in seen for value in op.outputs}
+        self._unsplit = self._sequence.unsplit if self._sequence else set()
         """The values that each device computes for the whole sequence."""
         self._segments = len(workload.chain.segments)
         self.kernels = functools.cache(self._kernels)
@@ -123,14 +121,9 @@ class Share:
             rows = any(self._load.row_dim(v) is not None for v in (*op.outputs, *op.inputs))
             divided = op in self.layouts.divided or op.outputs[0] in self.layouts.split
             part = work.computed / (self._tensor if divided else 1)
-            part /= (
-                max(
-                    map(self._blocks, op.outputs if op.outputs[0].size > 1 else op.inputs),
-                    default=1,
-                )
-                if self._sequence
-                else 1
-            )
+            # A sum over positions is divided as its terms are.
+            own = op.outputs if op.outputs[0].size > 1 else op.inputs
+            part /= max(map(self._blocks, own), default=1) if self._sequence else 1
             fixed, scaled = (0, part) if rows else (part, 0)
             counts = (work.matmuls, work.elements, work.draws)
             amounts = [x for count in counts for x in (count * fixed, count * scaled)]
@@ -169,9 +162,8 @@ class Share:
             size = (nbytes, 0) if self._load.row_dim(value) is None else (0, nbytes)
             columns = (COLLECTIVES.index(kind), *size)
             rows.append((BACKWARD if backward else FORWARD, span, times, columns))
-            if not backward and (
-                again is None or (value if axis == "tensor" else op.outputs[0]) in again
-            ):
+            made = [value] if axis == "tensor" else op.outputs
+            if not backward and (again is None or not again.isdisjoint(made)):
                 rows.append((AGAIN, span, times, columns))
         return Table.of(rows, 3, self._segments)
 

@@ -17,7 +17,7 @@ from meshwright.ir.graph import Op, Value
 from meshwright.ir.layers import rematerialize
 from meshwright.lowering.fusion import fused_loss
 from meshwright.lowering.step import findings_of
-from meshwright.parallel.context.sequence import SequenceSplit
+from meshwright.parallel.context.sequence import SequenceSplit, split_sequence
 from meshwright.parallel.data.split import split
 from meshwright.patterns.formula import CROSS_ENTROPY
 from meshwright.patterns.fusing import Recognised
@@ -114,8 +114,8 @@ class Workload:
     def _sequence(self, degree: int) -> SequenceSplit | None:
         if degree == 1:
             return None
-        return SequenceSplit(
-            self.loss.backbone(self.graph), self.findings or findings_of(self.task), degree
+        return split_sequence(
+            self.loss, self.graph, self.findings or findings_of(self.task), degree
         )
 
     @functools.cached_property

@@ -26,7 +26,7 @@ from meshwright.runtime.pipeline.piece_programs import (
 )
 from meshwright.runtime.pipeline.prepared import Prepared
 from meshwright.schedules import Action
-from meshwright.sharding.axes import ROWS, STATE
+from meshwright.sharding.axes import STATE
 
 
 def execute(prepared: Prepared, batch: Placed, controls: Controls) -> Sequence[jax.Array]:
@@ -213,7 +213,7 @@ class _Run:
             if (dim := each.dealt_dims.get(i)) is not None:
                 stack = leaves[i - 1][(slice(None),) * dim + (self._prepared.rows[each.group],)]
                 stack = stack.transpose(dim, *range(dim), *range(dim + 1, stack.ndim))
-                spec = ROWS.on(self._step.plan.axes).spec(dim + 1 if splits else None)
+                spec = self._step.dealt_spec(each.piece, i - 1) if splits else None
                 dealt[i] = stages.place(stack, stages.layout(each.stage, spec))
             elif i > len(leaves):
                 whole[i] = self._opened[Wanted("count", i - 1 - len(leaves), each.stage)]

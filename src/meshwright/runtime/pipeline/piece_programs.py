@@ -128,7 +128,7 @@ class PiecePrograms:
             )
 
         own, shares = self._pool.spec(), self._by_rows.spec(1)
-        dealt = {i: self._by_rows.spec(dim + 1) for i, dim in self.dealt_dims.items()}
+        dealt = {i: self._step.dealt_spec(piece, i - 1) for i in self.dealt_dims}
         specs = ForwardInputs._make([self._fixed_specs, P(), P(), P(), dealt, own])
         made = ForwardOutputs._make([P(), own, own, shares])
         mapped = self._manual(run, (specs, shares), made)

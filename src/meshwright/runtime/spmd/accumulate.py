@@ -106,7 +106,10 @@ class Accumulator:
             return Carry(self._replicas.reduce(gradients, taken, specs), state), stacks
 
         shards = {path: shard_spec(sharding.taken[path]) for path in variables}
-        leaves = {i: rows.spec(dim + 1) for i, dim in self.row_dims.items()}
+        leaves = {
+            i: [self._step.dealt_spec(x, i) for (x,) in self._step.pieces.values()]
+            for i in self.row_dims
+        }
         in_specs = shards, P(), Dealt._make([leaves, rows.spec(1)])
         out_specs = Carry._make([list(map(shard_spec, specs)), P()]), rows.spec(1)
         mapped = self._replicas.manual(device, in_specs, out_specs)

@@ -104,6 +104,10 @@ class StepProgram:
 class SingleStage(Engine):
     """The `Engine` of a plan with one stage, where each array is a single part."""
 
+    def __init__(self, step: Step, stages: Stages) -> None:
+        super().__init__(step, stages)
+        self._sequence_dims = step.sequence_dims
+
     def _first_slots(self, step: Step, weights: list[jax.Array]) -> Sequence[jax.Array]:
         layouts = [self.stages.layout(0, spec) for spec in step.sharding.slots]
         first = functools.partial(initial_slots, step.task)
@@ -113,9 +117,12 @@ class SingleStage(Engine):
         return dict(super().by_path(kind))
 
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
-        stages = self.stages
+        stages, dims = self.stages, self._sequence_dims
         arrays = [
-            stages.place(np.asarray(x) if leaf.weak else x, leaf.layout(stages.meshes[0]))
+            stages.place(
+                np.asarray(x) if leaf.weak else x,
+                leaf.layout(stages.meshes[0], dims.get(leaf.path)),
+            )
             for leaf, x in zip(shape.leaves, leaves, strict=True)
         ]
         return Placed(shape, arrays)
