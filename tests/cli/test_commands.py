@@ -148,6 +148,7 @@ def test_verify_uses_the_example_when_there_is_no_data(cli):
 def test_verify_exits_1_on_a_difference(cli):
     # A root mean square of uneven rows is not the mean of its halves'.
     source = TASK.replace("np.full(8, 3, ", "np.arange(8, dtype=").replace("** 2)", "** 2) ** 0.5")
+    source = source.replace("0.25), batch", "0.25), batch, exact=False")
     status, out, _ = cli("verify job.py --microbatches 2 --json", source)
     assert (status, records(out)[0]["agrees"]) == (1, False)
 

@@ -75,9 +75,10 @@ def test_an_embedding_before_experts_is_still_one():
 
 
 @pytest.mark.parametrize("experts", [indexed, mapped])
-def test_experts_send_only_their_summed_result(experts, compiled_step):
+def test_picked_experts_send_only_their_summed_result(experts, compiled_step):
+    """As written: a routed mixture sends inside a loop, whose trips the text does not tell."""
     task = function_task(lambda w, x: experts(w, x, (x @ w["router"]).argmax(-1)), **shapes())
-    sent = traffic(compiled_step(task, plan_for(task, tensor=2)), 2)
+    sent = traffic(compiled_step(task, plan_for(task, tensor=2, fuse=False)), 2)
     np.testing.assert_allclose(sent["all-reduce"], task.batch["x"].nbytes, rtol=0.02)
     assert set(sent) == {"all-reduce"}
 

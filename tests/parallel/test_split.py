@@ -194,10 +194,10 @@ def test_rows_that_interact_are_found(name):
 
 
 @pytest.mark.parametrize("name", ["roll", "root mean square", "contrastive", "python loop"])
-def test_pinned_microbatches_give_the_row_weighted_mean(name):
-    task = linear_task(INTERACTING[name])
+def test_an_inexact_task_gives_the_row_weighted_mean(name):
+    task = linear_task(INTERACTING[name], exact=False)
     trainer = assert_matches(task, [points(7)], data=2, microbatches=2, loop_microbatches=2)
-    assert any("row-weighted mean" in note for note in trainer.plan.notes)
+    assert any("they are averaged" in note for note in trainer.plan.notes)
 
 
 def test_aux_stays_whole_where_only_the_loss_is_not_linear():
@@ -209,16 +209,17 @@ def test_aux_stays_whole_where_only_the_loss_is_not_linear():
     jax.tree.map(close, aux, loss(task.init(), points(7))[1])
 
 
-def test_counts_and_rows_in_aux_survive_rows_that_interact():
+@pytest.mark.parametrize("exact", [True, False])
+def test_counts_and_rows_in_aux_survive_rows_that_interact(exact):
     def loss(p, b):
         centred = predict(p, b) - predict(p, b).mean(0)
         return (centred**2).mean(), {"rows": centred, "positive": (centred > 0).sum()}
 
-    task, batch = linear_task(loss), points(7)
+    task, batch = linear_task(loss, exact=exact), points(7)
     aux = mw.Trainer(task, plan_for(task, microbatches=2)).step(batch).aux
-    expected = np.array(predict(task.init(), batch))
-    for i in range(2):
-        expected[i::2] -= expected[i::2].mean(0)
+    expected, parts = np.array(predict(task.init(), batch)), 1 if exact else 2
+    for i in range(parts):
+        expected[i::parts] -= expected[i::parts].mean(0)
     close(aux["rows"], expected)
     assert aux["positive"] == (expected > 0).sum()
 
@@ -272,11 +273,13 @@ def test_a_loss_for_one_row_count_runs_whole_and_refuses_microbatches():
         mw.Trainer(task, plan_for(task, microbatches=2)).step(points(8))
 
 
-def test_a_sort_is_right_where_rows_interact_and_the_replicas_do_not_divide_them():
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_sort_is_right_where_rows_interact_and_the_replicas_do_not_divide_them(exact):
     def loss(p, b):
         return jnp.sqrt(jnp.sort(predict(p, b) ** 2)[:, 1].mean())
 
-    assert_matches(linear_task(loss), [points(5)], data=2, microbatches=3, loop_microbatches=3)
+    pins = {"microbatches": 3, "loop_microbatches": 1 if exact else 3}
+    assert_matches(linear_task(loss, exact=exact), [points(5)], data=2, **pins)
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -217,7 +217,8 @@ def through_own_shard_map(params, batch):
 )
 def test_a_note_says_why_gradients_are_reduced_for_each_microbatch(loss, cause):
     def notes(**pins):
-        return [n for n in plan_for(linear_task(loss), **pins).notes if "its own gradient" in n]
+        plan = plan_for(linear_task(loss, exact=False), **pins)
+        return [note for note in plan.notes if "its own gradient" in note]
 
     assert [cause in note for note in notes(data=2, microbatches=2)] == [True] * bool(cause)
     assert notes(data=2) == notes(microbatches=2) == []

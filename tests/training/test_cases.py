@@ -128,8 +128,8 @@ def test_a_contrastive_loss_sees_every_negative():
     assert free.plan.microbatches == 1
     close(free.step(batch).loss, np.log(4))
     pinned = scaled(loss, batch, microbatches=2)
-    close(pinned.step(batch).loss, np.log(2))
-    assert any("row-weighted mean" in note for note in pinned.plan.notes)
+    close(pinned.step(batch).loss, np.log(4))
+    assert not any("row-weighted mean" in note for note in pinned.plan.notes)
 
 
 def test_padding_rows_are_not_evaluated():

@@ -192,12 +192,16 @@ def test_the_trainer_warns_of_interacting_rows_wherever_the_plan_came_from():
     def contrastive(p, b):
         return -jax.nn.log_softmax(predict(p, b) @ b["y"].T).diagonal().mean()
 
-    task = linear_task(contrastive)
-    expected = plain_loop(task, [points(8)], 4)[0][0][0]
+    def centred_midway(p, b):
+        y = predict(p, b)
+        return jnp.square((y - y.mean(0)) @ p["w"].T).mean()
+
+    exact, inexact = linear_task(contrastive), linear_task(centred_midway)
     for plan in (mw.Plan(microbatches=4), plan_for(linear_task(), microbatches=4)):
+        close(mw.Trainer(exact, plan).step(points(8)).loss, contrastive(exact.init(), points(8)))
         with pytest.warns(UserWarning, match="rows interact.*microbatches=4.*row-weighted"):
-            trainer = mw.Trainer(task, plan)
-        close(trainer.step(points(8)).loss, expected)
+            trainer = mw.Trainer(inexact, plan)
+        close(trainer.step(points(8)).loss, plain_loop(inexact, [points(8)], 4)[0][0][0])
 
 
 def test_a_loss_that_is_not_finite_stops_fit():

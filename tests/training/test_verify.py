@@ -52,7 +52,7 @@ def test_a_wrong_scale_in_one_gradient_is_found(monkeypatch):
 
 
 def test_microbatches_that_change_the_mathematics_differ():
-    task = linear_task(lambda p, b: jnp.square(predict(p, b) @ b["y"].T).mean())
+    task = linear_task(lambda p, b: jnp.square(predict(p, b) @ b["y"].T).mean(), exact=False)
     report = mw.verify(task, plan_for(task, microbatches=2), points(8))
     assert not report
     assert "rows interact" in str(report)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import threading
 from pathlib import Path
@@ -143,13 +144,14 @@ def test_the_notes_describe_the_kept_microbatches(interacts, tmp_path):
         return ((y - y.mean(0) if interacts else y) ** 2).mean()
 
     task = mw.Task(lambda: {"w": np.eye(2, dtype="f4")}, loss, optax.sgd(0.1), mw.Spec((4, 2)))
+    task = dataclasses.replace(task, exact=False)
     mw.Trainer(task, mw.Plan(microbatches=2)).save(tmp_path)
     trainer = mw.Trainer(task, mw.plan(task, mw.Cluster.local(1)))
     assert "stays whole" in " ".join(trainer.plan.notes)
     trainer.restore(tmp_path)
     notes = " ".join(trainer.plan.notes)
     assert "stays whole" not in notes
-    assert ("row-weighted mean" in notes) == interacts
+    assert ("they are averaged" in notes) == interacts
 
 
 def test_plain_orbax_reads_a_cut_stack_as_one_array(new_trainer, tmp_path):

@@ -88,7 +88,10 @@ class BatchAnalysis:
             return False
         if any(op.effect == "other" for op in whole.graph.walk()):
             return False
-        if any(rows.dim(value) is not None for value in whole.graph.reached(self.statistics)):
+        # Running statistics are each micro-batch's own, so the rows must be normalised by those.
+        kept = {value for op in self.state.ops for value in op.outputs}
+        sums = kept.intersection([*rows.counts, *rows.partial_sums])
+        if any(rows.dim(value) is not None for value in whole.graph.reached(sums)):
             return False
         made = (value for op in self.graph.ops for value in op.outputs)
         shares = [value for value in made if value in self.from_model and is_share(rows, value)]

@@ -98,8 +98,7 @@ class Features:
             for each, made in self._projections
         ]
         self.adapters = find_adapters(flow, projections)
-        picked = (p for p in projections if p.op.inputs[p.weight] in flow.experts.picked)
-        experts = {path for projection in picked for path in projection.paths}
+        experts = {path for p in projections if flow.is_expert(p.op, p.weight) for path in p.paths}
         for feature in self.all:
             for role in (feature.makers, feature.others, feature.consumers, feature.followers):
                 role[:] = [dim for dim in role if dim[0] not in self.adapters.paths]

@@ -42,8 +42,13 @@ class Flow:
         self.cuts: dict[Op, Cut] = {}
         self.rules = {op: self._rule(op) for op in self.ops if not op.bodies}
         self.experts = find_experts(self.rules, self.weights, self.batch)
-        routed = (expert_count(op) for op in self.ops if op.name == EXPERTS)
-        self.expert_counts = {*self.experts.counts, *routed}
+        mixtures = [op for op in self.ops if op.name == EXPERTS]
+        self.expert_counts = {*self.experts.counts, *map(expert_count, mixtures)}
+        self._routed = {inner for op in mixtures for inner in bodies.forward_ops(op.bodies[0])}
+
+    def is_expert(self, op: Op, weight: int) -> bool:
+        """Whether a projection is an expert's, in a mixture or picked from a stack."""
+        return op in self._routed or op.inputs[weight] in self.experts.picked
 
     def weight_of(self, op: Op) -> int | None:
         """Which input is the weight, if `op` multiplies by one or looks up the batch in one."""
