@@ -136,6 +136,45 @@ def picked_by_token(p, x):
     return jax.vmap(jax.vmap(token))(x)
 
 
+def dense_taken(p, x):
+    gates, ids = route(p, x)
+    return (jnp.take_along_axis(every_expert(p, x), ids[..., None], 2) * gates[..., None]).sum(2)
+
+
+def dense_indexed(p, x):
+    tokens = x.reshape(-1, x.shape[-1])
+    gates, ids = route(p, tokens)
+    chosen = every_expert(p, tokens)[jnp.arange(len(tokens))[:, None], ids]
+    return jnp.einsum("tk,tkd->td", gates, chosen).reshape(x.shape)
+
+
+def dense_scanned(p, x):
+    def add(total, expert):
+        own, gate = expert
+        return total + gate[..., None] * one_expert(*own, x), None
+
+    gates = jnp.moveaxis(one_hot_gates(p, x), -1, 0)
+    return lax.scan(add, jnp.zeros_like(x), (weights(p), gates))[0]
+
+
+def looped_and_masked(p, x):
+    (gates, ids), out = route(p, x), 0
+    for e in range(p["skew"].size):
+        made = one_expert(*(w[e] for w in weights(p)), x) * (gates * (ids == e)).sum(-1)[..., None]
+        out += jnp.where((ids == e).any(-1)[..., None], made, 0)
+    return out
+
+
+def ragged_by_inverse(p, x):
+    tokens = x.reshape(-1, x.shape[-1])
+    gates, ids = route(p, tokens)
+    _, order = lax.sort_key_val(ids.ravel(), jnp.arange(ids.size))
+    inverse = jnp.zeros_like(order).at[order].set(jnp.arange(ids.size))
+    made = jnp.take(_ragged(p, tokens[order // TOP], ids, order), inverse, 0)
+    return (made.reshape(*ids.shape, -1) * gates[..., None]).sum(1).reshape(x.shape)
+
+
+VARIANTS = [dense_taken, dense_indexed, dense_scanned, looped_and_masked, ragged_by_inverse]
 FOUR = [dense, by_slots, ragged, picked]
 FORMS = [
     *FOUR,

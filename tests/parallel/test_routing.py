@@ -10,6 +10,7 @@ from expert_forms import (
     EXPERTS,
     FORMS,
     FOUR,
+    VARIANTS,
     by_slots,
     by_slots_of_the_batch,
     dense,
@@ -24,6 +25,7 @@ from expert_forms import (
 from oracle import assert_matches, assert_matches_when_rounded, plan_for
 
 import meshwright as mw
+from meshwright.task import traced
 
 FSDP = {"shard": "weights", "regather": True}
 
@@ -40,6 +42,14 @@ def test_each_way_of_writing_it_is_shared_out_and_exact(form):
     assert any("rows interact" in note for note in trainer.plan.notes) == (count == 1)
     for array in experts_of(trainer).values():
         assert array.addressable_shards[0].data.size * 2 == array.size
+
+
+@pytest.mark.parametrize("form", VARIANTS)
+def test_variants_are_routed_and_exact(form):
+    task, batches = mixture_task(form)
+    found = traced(task)
+    assert "experts" in {op.name for op in found.analysis(found.example, True).whole.graph.walk()}
+    assert_matches(task, batches[:1])
 
 
 @pytest.mark.parametrize(("form", "expert"), [(dense, 1), (dense, 4), (ragged, 4), (by_slots, 2)])
