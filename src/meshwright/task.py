@@ -234,7 +234,8 @@ def _check_call(
     except TypeError as error:
         raise TypeError(
             f"{name} must be a function such as `{example}`, and calling this one that way "
-            f"would fail: {first_line(error)}."
+            f"would fail: {first_line(error)}. Its other parameters may be named "
+            f"{' and '.join(map(repr, optional))}."
         ) from None
     except ValueError:  # Some built-in callables have no signature.
         return

@@ -49,7 +49,7 @@ def test_what_else_mixes_positions_is_right_and_noted_if_slow(mixer):
     trainer = assert_matches(*language_task(3, 11, mixer=mixer), context=2, data=data)
     slow = [note for note in trainer.plan.notes if "cannot split" in note]
     assert bool(slow) == (mixer in ("convolution", "recurrence", "token shift", "running mean"))
-    assert all("context_forms.py" in note or "cumsum" in note or "pad" in note for note in slow)
+    assert all("context_forms.py" in note for note in slow)
 
 
 def test_in_bfloat16_with_tensor_parallelism():

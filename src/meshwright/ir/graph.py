@@ -84,7 +84,9 @@ class Op:
     @property
     def line(self) -> str:
         """The file and line of the code that made this operation, or an empty string."""
-        return "" if self.source is None else str(source_info_util.summarize(self.source))
+        # Inside a jitted function of JAX's own, only a call around it has a line of the user's.
+        sources = (x for x in (self.source, *reversed(self.calls)) if x is not None)
+        return next(filter(None, map(source_info_util.summarize, sources)), "")
 
     def __repr__(self) -> str:
         return f"{list(self.outputs)} = {self.name}{list(self.inputs)}"

@@ -39,16 +39,18 @@ def require_attention(findings: Sequence[Finding], degree: int) -> None:
         return
     if length > 1:
         raise Error(
-            f"context={degree} is more than the {length} positions of the sequence. Use at most "
-            f"context={length}, and give the other devices to data or tensor."
+            f"context={degree} is more than the {length} positions of the sequence. Use a divisor "
+            f"of the devices that is at most {length}, and give the others to data or tensor."
         )
     misses = (
-        f" The nearest is not, because {x.outcome}." for x in findings if isinstance(x.outcome, str)
+        f" One softmax was passed over, because {x.outcome}."
+        for x in findings
+        if isinstance(x.outcome, str)
     )
     raise Error(
         f"context={degree} splits the sequence that attention runs along, and no attention was "
-        f"found in the loss.{next(misses, '')}\nUse context=1, and give the devices to data, "
-        "tensor or stages."
+        "found in the loss: a softmax between two matmuls, or jax.nn.dot_product_attention."
+        f"{next(misses, '')}\nUse context=1, and give the devices to data, tensor or stages."
     )
 
 

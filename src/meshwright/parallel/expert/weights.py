@@ -37,10 +37,12 @@ def require_experts(task: TracedTask, degree: int) -> None:
             f"layer. Use one of {', '.join(map(str, degrees))}."
         )
     misses = task.under(fuse=True).loss_graph(task.example, True).unrouted
-    why = f" The nearest is not routed, because {misses[0]}." if misses else ""
+    why = "no top-k routing was found in the loss"
+    if misses:
+        why = f"the loss's mixture cannot be routed, because {misses[0]}"
     raise Error(
-        f"expert={degree} shares out a mixture's experts, and no top-k routing was found in the "
-        f"loss.{why}\nUse expert=1. To split the weights anyway, use shard='weights' or tensor."
+        f"expert={degree} shares out a mixture's experts, and {why}.\n"
+        "Use expert=1. To split the weights anyway, use shard='weights' or tensor."
     )
 
 
