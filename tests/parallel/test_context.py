@@ -97,7 +97,7 @@ def test_a_device_gets_only_its_block_of_the_batch(pins):
 
 def test_a_degree_that_cannot_work_says_what_would():
     task, _ = language_task(length=3)
-    with pytest.raises(mw.Error, match=r"(?s)3 positions.*at most context=3"):
+    with pytest.raises(mw.Error, match=r"(?s)3 positions.*divisor.*at most 3"):
         plan_for(task, context=4)
     with pytest.raises(mw.Error, match=r"context=3 takes a multiple of 3 devices"):
         mw.plan(task, mw.Cluster.local(4), context=3)
