@@ -89,8 +89,7 @@ class BatchAnalysis:
         if any(op.effect == "other" for op in whole.graph.walk()):
             return False
         # Running statistics are each micro-batch's own, so the rows must be normalised by those.
-        kept = {value for op in self.state.ops for value in op.outputs}
-        sums = kept.intersection([*rows.counts, *rows.partial_sums])
+        sums = self._made_for_state.intersection([*rows.counts, *rows.partial_sums])
         if any(rows.dim(value) is not None for value in whole.graph.reached(sums)):
             return False
         made = (value for op in self.graph.ops for value in op.outputs)
@@ -137,8 +136,11 @@ class BatchAnalysis:
     @functools.cached_property
     def statistics(self) -> set[Value]:
         """The counts that also reach the state, which must see each micro-batch's own."""
-        kept = {value for op in self.state.ops for value in op.outputs}
-        return kept.intersection(self.rows.counts if self.rows else ())
+        return self._made_for_state.intersection(self.rows.counts if self.rows else ())
+
+    @functools.cached_property
+    def _made_for_state(self) -> set[Value]:
+        return {value for op in self.state.ops for value in op.outputs}
 
     @functools.cached_property
     def state_reads_rows(self) -> bool:

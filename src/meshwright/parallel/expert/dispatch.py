@@ -33,9 +33,9 @@ class Dispatch:
     """How many blocks keep their residuals. The backward pass computes any others again."""
 
     @classmethod
-    def of(cls, op: Op, tokens: float, devices: int, platform: str) -> "Dispatch":
-        """For a device with so many tokens. Blocks balance their padding against their overhead."""
-        experts = expert_count(op) // devices
+    def of(cls, op: Op, devices: int, platform: str) -> "Dispatch":
+        """For a device with the tokens of `op`. Blocks balance padding against overhead."""
+        tokens, experts = token_count(op), expert_count(op) // devices
         load = tokens * op.params["choices"] / experts
         blocks = max(round(math.sqrt(load / (2 * _OVERHEAD[platform]))), _FEWEST_BLOCKS)
         block = math.ceil(load * _MARGIN / blocks)
@@ -61,7 +61,7 @@ def with_dispatch(graph: Graph, trained: Collection[Value], devices: int, platfo
             return op.replace(bodies=tuple(map(walk, op.bodies))) if op.bodies else op
         # In another mode, the loss may have a mixture that the plan was not checked against.
         sharing = devices if expert_count(op) % devices == 0 else 1
-        dispatch = Dispatch.of(op, token_count(op), sharing, platform)
+        dispatch = Dispatch.of(op, sharing, platform)
         wrt = tuple(i for i, value in enumerate(op.inputs[1:]) if value in varied)
         params = {**op.params, "dispatch": dispatch, "wrt": wrt}
         return op.replace(params=params, bodies=(expert_body(op, dispatch.block),))

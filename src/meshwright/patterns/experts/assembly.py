@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from meshwright.ir.experts import Role, experts_op
 from meshwright.ir.graph import Op, Value
 from meshwright.patterns.experts.core import in_layout, with_leading
@@ -32,6 +34,17 @@ class Mixture(NamedTuple):
             return [spread.any(tuple(features)) if features else spread]
 
         return written.call(anywhere, live.value)[0]
+
+    def chosen(self, written: Written, indices: Laid, column: int) -> Value:
+        """The same from a column of indices, whose other dims have the layout."""
+        (expert,) = self.expert
+
+        def one_hot(array: Any) -> list[Any]:
+            ids = array[..., column].astype(jnp.int32).clip(0, expert.size - 1)
+            spread = with_leading(ids, indices.layout, self.tokens)
+            return [spread[..., None] == jnp.arange(expert.size)]
+
+        return written.call(one_hot, indices.value)[0]
 
     def ops(self, written: Written, active: Value, result: Laid) -> list[Op]:
         """All that has been written, and then the mixture, whose value is `result`."""

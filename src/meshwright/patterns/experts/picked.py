@@ -4,13 +4,12 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from meshwright.ir.graph import Op, Value
 from meshwright.patterns.experts.assembly import Laid, Mixture
-from meshwright.patterns.experts.core import Node, Walk, input_layouts, one_token, with_leading
+from meshwright.patterns.experts.core import Node, Walk, input_layouts, one_token
 from meshwright.patterns.experts.surroundings import Surroundings, Written, op_signature
 from meshwright.patterns.factors import Factor, Layout, flat, fresh, is_elementwise, leaves
 
@@ -93,13 +92,8 @@ class Picks:
         ]
         lead = tuple(dim for dim in tokens if dim)
         mixture = Mixture(lead, (expert,), operands, one_token(root, {*flat(tokens)}), 1)
-
-        def chosen(indices: jax.Array) -> list[jax.Array]:
-            ids = indices[..., first.column].astype(np.int32).clip(0, expert.size - 1)
-            return [with_leading(ids, tokens, lead)[..., None] == jnp.arange(expert.size)]
-
         written = Written(self._around.producers[root.value])
-        (active,) = written.call(chosen, first.op.inputs[1])
+        active = mixture.chosen(written, Laid(first.op.inputs[1], tokens), first.column)
         return root, mixture.ops(written, active, Laid(root.value, layout))
 
     def _with_bias(self, value: Value, first: _Pick, walk: Walk, layout: Layout) -> Value:
@@ -129,12 +123,9 @@ class Picks:
         if table.shape[dim] > _MOST_WITHOUT_ROUTER and indices not in around.routers:
             return None
         # Under `vmap`, the other columns are zeros that are joined to it.
-        joined = around.producers.get(indices)
-        if joined and joined.name == "concatenate" and len(joined.inputs) == indices.shape[-1] > 1:
-            return _Pick(
-                op, dim, column, (self._number(joined.inputs[column]), table.shape[dim], 0)
-            )
-        return _Pick(op, dim, column, (self._number(indices), table.shape[dim], column))
+        own = around.columns(indices)[column]
+        key = self._number(own), table.shape[dim], column if own is indices else 0
+        return _Pick(op, dim, column, key)
 
     def _number_of(self, value: Value) -> Hashable:
         """Equal for the same integers in the same order, as each use of an index makes them."""

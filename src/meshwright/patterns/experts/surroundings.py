@@ -78,6 +78,13 @@ class Surroundings:
         source = op.inputs[0] if op.name == "convert_element_type" else self.unwrapped(op)
         return self.counted_dim(source) if source else None
 
+    def columns(self, indices: Value) -> tuple[Value, ...]:
+        """For each column of a gather's indices, what was joined to make it, or else `indices`."""
+        joined = self.producers.get(indices)
+        if joined and joined.name == "concatenate" and len(joined.inputs) == indices.shape[-1] > 1:
+            return joined.inputs
+        return (indices,) * int(indices.shape[-1])
+
     def unwrapped(self, op: Op) -> Value | None:
         """The index, if `op` is how JAX wraps a negative one."""
         test = self.producers.get(op.inputs[0]) if op.name == "select_n" else None

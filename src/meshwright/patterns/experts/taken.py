@@ -1,13 +1,9 @@
 """Every expert on every token, of which each token then takes its own results by index."""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from meshwright.ir.graph import Op, Value
+from meshwright.ir.graph import Op
 from meshwright.ir.ops.table import dims_of
 from meshwright.patterns.experts.assembly import Laid, Mixture
-from meshwright.patterns.experts.core import Walk, one_token, with_leading
+from meshwright.patterns.experts.core import Walk, one_token
 from meshwright.patterns.experts.dense import features_of, require_private, stacks_along
 from meshwright.patterns.experts.surroundings import Surroundings, Written
 from meshwright.patterns.factors import Factor, flat, fresh
@@ -22,7 +18,7 @@ def taken(around: Surroundings, op: Op) -> list[Op] | None:
     by_label = dict(zip(rule.outputs[0], layout, strict=True))
     tokens = tuple(by_label[label] for label in rule.inputs[1][:-1])
     own = [None if label is None else by_label[label] for label in rule.inputs[0]]
-    columns = dict(zip(numbers.start_index_map, _columns(around, indices), strict=False))
+    columns = dict(zip(numbers.start_index_map, around.columns(indices), strict=False))
     for dim, column in columns.items():
         along = around.counted_dim(column)
         if along is not None and column.shape[along] == each.shape[dim]:
@@ -39,19 +35,8 @@ def taken(around: Surroundings, op: Op) -> list[Op] | None:
     if not root.core or not lead or not features_of(root, is_stack).isdisjoint(flat(lead)):
         return None
     require_private(around, root, op)
-
-    def chosen(indices: jax.Array) -> list[jax.Array]:
-        ids = indices[..., at % indices.shape[-1]].astype(np.int32).clip(0, expert.size - 1)
-        return [with_leading(ids, tokens, lead)[..., None] == jnp.arange(expert.size)]
-
     operands = [Laid(node.value, node.layout) for node in root.operands]
     mixture = Mixture(lead, (expert,), operands, one_token(root, {*flat(lead), expert}), 1)
-    written = Written(op)
-    return mixture.ops(written, written.call(chosen, columns[unnamed[0]])[0], Laid(out, layout))
-
-
-def _columns(around: Surroundings, indices: Value) -> tuple[Value, ...]:
-    joined = around.producers.get(indices)
-    if joined and joined.name == "concatenate" and len(joined.inputs) == indices.shape[-1] > 1:
-        return joined.inputs
-    return (indices,) * int(indices.shape[-1])
+    written, ids = Written(op), columns[unnamed[0]]
+    active = mixture.chosen(written, Laid(ids, tokens), at % ids.shape[-1])
+    return mixture.ops(written, active, Laid(out, layout))
