@@ -1,120 +1,149 @@
-"""The estimate against published step times on A100s.
+"""The estimate against published step times, with constants that never saw the run.
 
-    python -m benchmarks.planning.published [--unrolled]
+    python -m benchmarks.planning.published
 
-Every model is the plain GPT of `gpt.py`: sequence 2048, vocabulary 51200, 16 bits, with dropout.
+It fits each family's constants to the runs, as `hardware/traits.py` has them. Then it leaves out
+one model on one device at a time, at all its cluster sizes, fits again, and predicts those runs.
 """
 
 import argparse
+import collections
 import dataclasses
-import statistics
 import sys
 
+import numpy as np
+from scipy import optimize
+
 import meshwright as mw
-from benchmarks.planning import gpt
+from benchmarks.planning import runs
+from meshwright.hardware.targets import Target
+from meshwright.hardware.traits import TRAITS
+from meshwright.lowering.step import lower
+from meshwright.planner.estimate.estimator import Estimator
+from meshwright.planner.estimate.footprint import Footprint
+from meshwright.planner.estimate.rates import Rates
+from meshwright.planner.estimate.workload import Workload
+from meshwright.task import traced
 
-MEAN_ERROR, WORST_ERROR = 0.06, 0.12
+MEAN_ERROR, WORST_ERROR, MEGATRON_ERROR = 0.08, 0.20, 0.06
 
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    name: str
-    sizes: tuple[int, int, int, int]
-    """Width, layers, heads and rows."""
-    devices: int
-    pins: dict
-    seconds: float
-
-    def estimate(self, scanned=True):
-        task = gpt.task(*self.sizes, scanned=scanned)
-        return mw.plan(task, mw.Cluster("a100", self.devices), **self.pins).estimate
-
-
-def _pins(tensor, stages, chunks, size, selective=False):
-    return {
-        "tensor": tensor,
-        "stages": stages,
-        "chunks": chunks,
-        "schedule": "interleaved" if chunks > 1 else "1f1b",
-        "microbatch_size": size,
-        "shard": "none",
-        "remat": "selective" if selective else "full",
-        "sequence_parallel": selective,
-        "fuse": False,  # Both papers ran attention and the loss unfused.
-    }
-
-
-# Korthikanti et al. 2022 (arXiv 2205.05198), as Calculon's validation data records them: the
-# sizes, stages, chunks, a micro-batch's rows, and seconds with full and selective recomputation.
-_RECOMPUTATION = {
-    "22B": ((6144, 48, 64, 4), 1, 1, 4, (1.42, 1.10)),
-    "175B": ((12288, 96, 96, 64), 8, 3, 1, (18.13, 13.75)),
-    "530B": ((20480, 105, 128, 280), 35, 3, 1, (49.05, 37.83)),
-    "1T": ((25600, 128, 160, 512), 64, 1, 1, (94.42, 71.49)),
+# For each fitted constant: a guess, how far off that may be, and its largest value.
+_SUSTAINED, _NETWORK, _HIDDEN = (0.8, 0.1, 1), (0.7, 0.2, 1), (0.5, 0.25, 1)
+_GUESSES = {
+    "gpu": {
+        "ampere": _SUSTAINED,
+        "hopper": _SUSTAINED,
+        "edge": (40, 30, np.inf),
+        "ramp": (50e6, 50e6, np.inf),
+        "attention": (3, 2, np.inf),
+        "replayed": (0.5, 0.3, 1),
+        "fused": (0.6, 0.15, 1),
+        "network": _NETWORK,
+        "network_overlap": _HIDDEN,
+    },
+    "tpu": {"tpu": _SUSTAINED, "network": _NETWORK, "network_overlap": _HIDDEN},
 }
-RECOMPUTATION = [
-    Run(f"{name} {remat}", sizes, 8 * stages, _pins(8, stages, chunks, size, bool(i)), seconds[i])
-    for name, (sizes, stages, chunks, size, seconds) in _RECOMPUTATION.items()
-    for i, remat in enumerate(("full", "selective"))
-]
-
-# Narayanan et al. 2021 (arXiv 2104.04473), tables 1 and 2: the sizes; tensor, stages, chunks and a
-# replica's rows in a micro-batch; the devices; and TFLOP/s on each. Table 1 gives no chunks or
-# micro-batch, so those are recalled from Megatron-LM's script for it.
-_SCALING = [
-    ("1.7B", (2304, 24, 24, 512), (1, 1, 1, 16), 32, 137),
-    ("3.6B", (3072, 30, 32, 512), (2, 1, 1, 16), 64, 138),
-    ("7.5B", (4096, 36, 32, 512), (4, 1, 1, 16), 128, 142),
-    ("18B", (6144, 40, 48, 1024), (8, 1, 1, 8), 256, 135),
-    ("39B", (8192, 48, 64, 1536), (8, 2, 1, 4), 512, 138),
-    ("76B", (10240, 60, 80, 1792), (8, 4, 3, 2), 1024, 140),
-    ("146B", (12288, 80, 96, 2304), (8, 8, 2, 2), 1536, 148),
-    ("310B", (16384, 96, 128, 2160), (8, 16, 2, 1), 1920, 155),
-    ("530B", (20480, 105, 128, 2520), (8, 35, 3, 1), 2520, 163),
-    ("1T", (25600, 128, 160, 3072), (8, 64, 1, 1), 3072, 163),
-    ("175B", (12288, 96, 96, 1536), (8, 12, 1, 1), 384, 153),
-    ("175B", (12288, 96, 96, 1536), (8, 12, 1, 1), 768, 149),
-    ("175B", (12288, 96, 96, 1536), (8, 12, 1, 1), 1536, 141),
-    ("530B", (20480, 105, 128, 2240), (8, 35, 1, 1), 560, 171),
-    ("530B", (20480, 105, 128, 2240), (8, 35, 1, 1), 1120, 167),
-    ("530B", (20480, 105, 128, 2240), (8, 35, 1, 1), 2240, 159),
-]
+_GENERATIONS = {"a100": "ampere", "h100": "hopper", "h200": "hopper"}
+# A constant that is as far from its guess as it may be counts like a run that is this far off.
+_PULL = 0.03
 
 
-def _from_rate(name, sizes, layout, devices, teraflops):
-    """The paper's equation 3 counts the FLOPs of a step, with those that are recomputed."""
-    (width, layers, _, rows), (tensor, stages, chunks, size) = sizes, layout
-    flops = 96 * rows * 2048 * layers * width**2
-    flops *= 1 + 2048 / (6 * width) + 51200 / (16 * layers * width)
-    pins = _pins(tensor, stages, chunks, size * devices // (tensor * stages))
-    return Run(f"{name} on {devices}", sizes, devices, pins, flops / (devices * teraflops * 1e12))
+class Priced:
+    """A run's lowered step, which can be priced with any constants."""
+
+    def __init__(self, run):
+        plan = mw.plan(run.task(), run.cluster, **run.pins)
+        task, target = traced(run.task()), Target.of_cluster(run.cluster)
+        self.run, self.group = run, (run.cluster.name, run.model)
+        self.shipped = plan.estimate.step_seconds / run.seconds - 1
+        self._step = lower(task, plan, target)
+        self._footprint = Footprint(Workload(task, target, plan.fuse))
+
+    def error(self, constants):
+        cluster = self.run.cluster
+        traits = TRAITS[cluster.platform]
+        traits = dataclasses.replace(
+            traits, **{k: x for k, x in constants.items() if hasattr(traits, k)}
+        )
+        sustained = constants[_GENERATIONS.get(cluster.name, "tpu")]
+        speeds = dataclasses.replace(cluster.speeds, sustained=sustained)
+        rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds, traits)
+        seconds = Estimator(self._footprint, rates).estimate(self._step).step_seconds
+        return seconds / self.run.seconds - 1
 
 
-SCALING = [_from_rate(*row) for row in _SCALING]
+class Fit:
+    """Least squares over the runs without a caveat, by Gauss and Newton."""
 
+    def __init__(self, priced, guesses):
+        self._names, self._known = list(guesses), [x for x in priced if not x.run.caveat]
+        self._guess, self._scale, most = np.array(list(guesses.values())).T
+        self._bounds = -self._guess / self._scale, (most - self._guess) / self._scale
+        sizes = collections.Counter(x.group for x in self._known)
+        # Sizes of one model are no independent runs, and some of Narayanan's settings are unsure.
+        trust = [0.5 if x.run in runs.SCALING else 1 for x in self._known]
+        self._weights = trust / np.sqrt([sizes[x.group] for x in self._known])
+        self._at = np.zeros(len(guesses))
+        for _ in range(3):
+            errors = self._errors(self._at)
+            moves = np.eye(len(guesses)) / 100
+            self._slopes = np.array([100 * (self._errors(self._at + x) - errors) for x in moves]).T
+            self._at = self._step(self._at, errors, self._weights)
+        self._residuals = self._errors(self._at)
 
-def compare(title, runs, scanned):
-    """Print a table, and return the mean and the worst error."""
-    print(f"{title:24} {'published':>9} {'estimate':>9} {'error':>7} {'peak GB':>8}")
-    errors = []
-    for run in runs:
-        found = run.estimate(scanned)
-        errors.append(found.step_seconds / run.seconds - 1)
-        figures = f"{run.seconds:9.2f} {found.step_seconds:9.2f} {errors[-1]:+7.1%}"
-        print(f"{run.name:24} {figures} {found.peak_bytes / 1e9:8.1f}")
-    mean, worst = statistics.mean(map(abs, errors)), max(map(abs, errors))
-    print(f"Mean error {mean:.1%}, worst {worst:.1%}\n")
-    return mean, worst
+    def constants(self, without=None):
+        """Fitted to all runs but those of one group. The slopes of the whole fit serve again."""
+        weights = self._weights * [x.group != without for x in self._known]
+        if np.array_equal(weights, self._weights):
+            return self._named(self._at)
+        at = self._step(self._at, self._residuals, weights)
+        return self._named(self._step(at, self._errors(at), weights))
+
+    def _named(self, at):
+        return dict(zip(self._names, self._guess + at * self._scale, strict=True))
+
+    def _errors(self, at):
+        return np.array([x.error(self._named(at)) for x in self._known])
+
+    def _step(self, at, errors, weights):
+        matrix = np.vstack([self._slopes * weights[:, None], _PULL * np.eye(len(at))])
+        wanted = np.append(weights * (self._slopes @ at - errors), np.zeros(len(at)))
+        return optimize.lsq_linear(matrix, wanted, self._bounds).x
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--unrolled", action="store_true", help="write the layers out; slower")
-    scanned = not parser.parse_args().unrolled
-    tables = {"Korthikanti et al. 2022": RECOMPUTATION, "Narayanan et al. 2021": SCALING}
-    results = [compare(title, runs, scanned) for title, runs in tables.items()]
-    if any(mean > MEAN_ERROR or worst > WORST_ERROR for mean, worst in results):
-        sys.exit(f"Missed the target: a mean of {MEAN_ERROR:.0%} and a worst of {WORST_ERROR:.0%}.")
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    held_out, shipped = {}, {}
+    for platform, guesses in _GUESSES.items():
+        every = (*runs.TABLE, *runs.RECOMPUTATION, *runs.SCALING)
+        priced = [Priced(run) for run in every if run.cluster.platform == platform]
+        fit = Fit(priced, guesses)
+        print(", ".join(f"{name} {value:.3g}" for name, value in fit.constants().items()))
+        print(f"{'run':24} {'seconds':>8} {'held out':>8} {'shipped':>8}")
+        folds = {group: fit.constants(group) for group in {x.group for x in priced}}
+        for x in priced:
+            held_out[x.run], shipped[x.run] = x.error(folds[x.group]), x.shipped
+            figures = f"{x.run.seconds:8.3f} {held_out[x.run]:+8.1%} {x.shipped:+8.1%}"
+            print(f"{x.run.name:24} {figures}{'  caveat' * x.run.caveat}", flush=True)
+        print()
+    clean = [run for run in runs.TABLE if not run.caveat]
+    sets = {
+        "runs without a caveat": clean,
+        "of those, on GPUs": [run for run in clean if run.cluster.platform == "gpu"],
+        "of those, on TPUs": [run for run in clean if run.cluster.platform == "tpu"],
+        "runs with a caveat": [run for run in runs.TABLE if run.caveat],
+        "of Korthikanti et al. 2022": runs.RECOMPUTATION,
+        "of Narayanan et al. 2021": runs.SCALING,
+    }
+    errors = {title: np.abs([held_out[run] for run in some]) for title, some in sets.items()}
+    for title, each in errors.items():
+        print(f"{len(each):3} {title:28} held out: mean {each.mean():.1%}, worst {each.max():.1%}")
+    table, megatron = errors["runs without a caveat"], errors["of Korthikanti et al. 2022"]
+    if table.mean() > MEAN_ERROR or table.max() > WORST_ERROR or megatron.max() > MEGATRON_ERROR:
+        sys.exit(
+            f"Missed the target: a mean of {MEAN_ERROR:.0%}, a worst of {WORST_ERROR:.0%}, and "
+            f"{MEGATRON_ERROR:.0%} for Korthikanti's runs."
+        )
 
 
 if __name__ == "__main__":

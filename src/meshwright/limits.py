@@ -1,4 +1,4 @@
-"""The largest batches that are taken. A size past these is a slip, and would never finish."""
+"""The largest batches and clusters. A size past these is a slip, and would never finish."""
 
 from meshwright.errors import Error, whole_number
 
@@ -7,6 +7,7 @@ LONGEST_SEQUENCE = 2**24
 LARGEST_IMAGE = 2**13
 """In pixels along a side."""
 MOST_BATCH_VALUES = 2**34
+MOST_DEVICES = 2**20
 
 
 def within(name: str, value: object, most: int) -> int:

@@ -11,7 +11,7 @@ import pytest
 
 import meshwright as mw
 from meshwright.hardware.targets import Target
-from meshwright.ir.layers import is_attended
+from meshwright.ir.remat import is_attended
 from meshwright.kernels.library import Call, library_for
 
 CUDNN, SPLASH = library_for(Target("gpu", 8, 9)), library_for(Target("tpu", 4))

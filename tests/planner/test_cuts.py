@@ -13,7 +13,7 @@ from oracle import assert_matches, plan_for
 from toys import points
 
 import meshwright as mw
-from meshwright.ir.layers import rematerialize
+from meshwright.ir.remat import rematerialize
 from meshwright.planner.balance import balance
 from meshwright.task import traced
 

@@ -3,10 +3,9 @@ import dataclasses
 import pytest
 
 import meshwright as mw
-from meshwright.cli.report import page
 from meshwright.plans.estimate import Estimate
-from meshwright.plans.printing import human_seconds
 from meshwright.plans.report import Holding
+from meshwright.text.figures import human_seconds
 
 GIB = 2**30
 ESTIMATE = Estimate(
@@ -56,7 +55,7 @@ def test_a_plan_says_what_the_field_calls_it(settings, names):
 
 def test_so_do_its_page_and_its_alternatives():
     fsdp = mw.Plan(data=2, shard="weights", regather=True)
-    assert "Known as: FSDP (ZeRO-3)" in page("A model", fsdp, GIB)
+    assert "Known as: FSDP (ZeRO-3)" in fsdp._repr_html_()
     plan = mw.Plan(data=2).with_report(alternatives=(fsdp.report,))
     assert "- shard=weights regather=True [FSDP (ZeRO-3)]: " in str(plan)
 

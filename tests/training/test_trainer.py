@@ -24,7 +24,7 @@ from toys import (
 )
 
 import meshwright as mw
-from meshwright.plans.printing import human_seconds
+from meshwright.text.figures import human_seconds
 
 
 def trainer_for(task, **pins):

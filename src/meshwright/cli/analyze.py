@@ -1,8 +1,6 @@
 """`meshwright analyze`."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -11,8 +9,6 @@ import meshwright as mw
 from meshwright.cli import options, output, targets
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import Error
-
-_HEADINGS = ("layer", "parameters", "matmul FLOPs", "FLOPs", "backward FLOPs", "activation bytes")
 
 
 def analyze(
@@ -29,14 +25,15 @@ def analyze(
 ) -> None:
     """Show what a task's loss costs, layer by layer. Nothing is allocated."""
     from meshwright.cli.symbolic_task import task_cost
+    from meshwright.cost.printing import layers_table
 
     sizes = _sizes(at or [])
     with output.opened(as_json) as out, targets.opened(name, Recipe(), weights=False) as target:
         cost = task_cost(target.task, sizes)
-        paths = dict.fromkeys("/".join(path.split("/")[:depth]) for path in cost.layers)
-        layers = {path: cost.layers[path] for path in paths if path}
+        layers = cost.layers.at_depth(depth)
         if not as_json:
-            out.say("\n".join([*_table(layers, cost), *(f"Note: {note}" for note in cost.notes)]))
+            lines = layers_table(layers, cost).lines()
+            out.say("\n".join([*lines, *(f"Note: {note}" for note in cost.notes)]))
         out.record(
             **_record(cost),
             layers={path: _record(layer) for path, layer in layers.items()},
@@ -66,25 +63,3 @@ def _record(cost: "mw.Cost") -> dict[str, Any]:
         "backward": {key: plain(figure) for key, figure in vars(cost.backward).items()},
         "activation_bytes": plain(cost.activation_bytes),
     }
-
-
-def _cells(cost: "mw.Cost") -> tuple[str, ...]:
-    figures = (cost.parameters, cost.matmul_flops, cost.flops, cost.backward.flops)
-    return tuple(
-        f"{x:,}" if isinstance(x, int) else str(x) for x in (*figures, cost.activation_bytes)
-    )
-
-
-def _rows(layers: Mapping[str, "mw.Cost"]) -> Iterator[tuple[str, ...]]:
-    """A row for each layer, or for each run of numbered layers that cost the same."""
-    shown = {"".join(c if c.isprintable() else "?" for c in p): x for p, x in layers.items()}
-    runs = itertools.groupby(shown, lambda path: (path.rstrip("0123456789"), _cells(shown[path])))
-    for (stem, cells), run in runs:
-        first, *rest = run
-        yield (f"{first}..{rest[-1].removeprefix(stem)}, each" if rest else first, *cells)
-
-
-def _table(layers: Mapping[str, "mw.Cost"], total: "mw.Cost") -> list[str]:
-    from meshwright.plans.printing import table
-
-    return table([_HEADINGS, *_rows(layers), ("total", *_cells(total))], len(_HEADINGS) - 1)

@@ -29,6 +29,7 @@ _FLAGS = (
     ),
     Flag("shard_group", "--shard-group", int, "N", "Devices that share one copy of it: HSDP."),
     Flag("remat", "--remat", str, "WHAT", "Recompute activations: none, selective or full."),
+    Flag("remat_layers", "--remat-layers", int, "N", "Recompute only so many of each piece."),
     Flag(
         "schedule",
         "--schedule",

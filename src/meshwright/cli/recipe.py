@@ -12,8 +12,20 @@ from meshwright.cli.pins import Pins
 from meshwright.errors import Error
 from meshwright.limits import LARGEST_IMAGE, LONGEST_SEQUENCE, MOST_ROWS, within
 
+MAX = "max"
+
+
+def _rows_or_max(text: str) -> int | str:
+    if text.strip().lower() == MAX:
+        return MAX
+    if not text.strip().isdecimal():
+        raise Error(f"--batch cannot read '{text}'. Give a number of rows, or `max`.")
+    return int(text)
+
+
+_ROWS = "Rows in each step's batch, over all devices."
 _SHAPE = (
-    Flag("rows", "--batch", int, "N", "Rows in each step's batch, over all devices.", least=1),
+    Flag("rows", "--batch", int, "N", _ROWS, least=1),
     Flag("sequence", "--sequence", int, "N", "Tokens in each row.", least=1),
     Flag("image_size", "--image-size", int, "N", "Pixels along each side of an image.", least=1),
     Flag("compute_dtype", "--compute-dtype", str, "TYPE", "float32, bfloat16 or float16."),
@@ -30,6 +42,10 @@ _SPELLINGS = {"files": "--data"} | {flag.name: flag.spelling for flag in (*_SHAP
 _LIMITS = {"rows": MOST_ROWS, "sequence": LONGEST_SEQUENCE, "image_size": LARGEST_IMAGE}
 
 with_shape = group("shape", _SHAPE)
+_ANY_ROWS = Flag(
+    "rows", "--batch", str, "N|max", f"{_ROWS} `max`: the most that fit.", _rows_or_max
+)
+with_shape_or_max = group("shape", (_ANY_ROWS, *_SHAPE[1:]))
 with_learning = group("learning", _LEARNING)
 
 

@@ -12,9 +12,9 @@ from meshwright.cost.rules import Counter
 from meshwright.ir import bodies
 from meshwright.ir.bodies import arguments, carried, carries, differentiated
 from meshwright.ir.graph import Graph, Op, Scope, Value
-from meshwright.ir.layers import POLICIES
 from meshwright.ir.ops.flops import Work
 from meshwright.ir.ops.table import record_of
+from meshwright.ir.remat import POLICIES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import sympy
 
+from meshwright.cost.printing import layers_table
 from meshwright.cost.symbols import Fact
 from meshwright.errors import Error, listing, nearest, whole_number
 from meshwright.formulas import simplified
 from meshwright.ir.marks import is_within, join
 from meshwright.spec import Spec
+from meshwright.text import html
 
 OWN = "(own)"
 
@@ -72,6 +74,10 @@ class Cost:
         """This cost with some or all of its symbols replaced by numbers."""
         return self.layers.at(sizes).whole()
 
+    def _repr_html_(self) -> str:
+        table = layers_table(self.layers.at_depth(self.layers.path.count("/") + 2), self)
+        return html.fragment([html.table(table), *html.notes(self.notes)])
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Layers(Mapping[str, Cost]):
@@ -110,6 +116,11 @@ class Layers(Mapping[str, Cost]):
             for above in _above(path):
                 groups.setdefault(above, {})[path] = figures
         return groups
+
+    def at_depth(self, depth: int) -> dict[str, Cost]:
+        """The sums by the first so many parts of each path."""
+        paths = dict.fromkeys("/".join(path.split("/")[:depth]) for path in self)
+        return {path: self[path] for path in paths if path}
 
     def whole(self) -> Cost:
         """The cost of all these layers together."""

@@ -17,6 +17,7 @@ from typing import NoReturn
 from meshwright.distributed import cores, membership
 from meshwright.distributed.signals import STOP_SIGNALS
 from meshwright.errors import Error
+from meshwright.text.terminal import SharedText
 
 BAD_INPUT = 2
 
@@ -47,6 +48,16 @@ class Failure:
         return cls(**json.loads(path.read_text()))
 
 
+class _Echo(io.TextIOWrapper):
+    """The standard output of a process other than the first. It leaves shared text to that one."""
+
+    _dropped = False
+
+    def write(self, text: str) -> int:
+        ends_it, self._dropped = self._dropped and text == "\n", isinstance(text, SharedText)
+        return len(text) if ends_it or self._dropped else super().write(text)
+
+
 def main(report: str, *program: str) -> None:
     """Run `program` as this process's member of the job."""
     member = membership.current()
@@ -56,6 +67,9 @@ def main(report: str, *program: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Whole lines do not interleave, and are not lost when another process fails.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        if member.index:
+            own = sys.stdout
+            sys.stdout = _Echo(own.buffer, own.encoding, own.errors, line_buffering=True)
     try:
         _run(*program)
     except BaseException as error:

@@ -21,7 +21,8 @@ class Cluster:
     """Like devices in hosts, with a fast link inside a host and a slower network between hosts.
 
     `memory` is bytes for each device, or text such as "40 GB". It overrides the preset's, as
-    `host_devices` does. For TPUs a host is a whole slice.
+    `host_devices` does. For TPUs a host is a whole slice. `reserve` is the share of the memory that
+    `mw.plan` leaves free, for the runtime's own buffers and the estimate's error.
 
     >>> cluster = Cluster("h100", 64, memory="40 GB")
     >>> cluster.hosts, cluster.memory, cluster.speeds.link.bandwidth
@@ -37,6 +38,10 @@ class Cluster:
     host_devices: int
     #: Bytes on each device.
     memory: int
+    #: The share of those that the search leaves free.
+    reserve: float
+    #: Whether the search may fill the reserve if nothing else fits: `memory` is the user's budget.
+    budgeted: bool
     speeds: Speeds
     #: JAX's devices, in a local cluster. Otherwise empty.
     members: tuple[Any, ...]
@@ -50,18 +55,23 @@ class Cluster:
         *,
         memory: float | str | None = None,
         host_devices: int | None = None,
+        reserve: float | str | None = None,
     ) -> None:
         if not isinstance(name, str | Hardware):
             raise TypeError(f"A cluster starts with a name: Cluster('h100', 8), not {name!r}.")
         kind = presets.preset(name) if isinstance(name, str) else name
         devices = whole_number("devices", devices)
         host = kind.host_devices if host_devices is None else host_devices
+        nbytes = kind.memory if memory is None else _bytes(memory)
+        usual = kind.reserve if nbytes == kind.memory else presets.reserve_for(kind.platform)
         vars(self).update(
             name=kind.name,
             devices=devices,
             platform=kind.platform,
             host_devices=min(whole_number("host_devices", host), devices),
-            memory=kind.memory if memory is None else _bytes(memory),
+            memory=nbytes,
+            reserve=usual if reserve is None else units.share("reserve", reserve),
+            budgeted=nbytes != kind.memory and reserve is None,
             speeds=kind.speeds,
             members=(),
             preset=kind.preset,
@@ -69,24 +79,45 @@ class Cluster:
 
     @staticmethod
     def local(
-        devices: Sequence[Any] | int | None = None, *, memory: float | str | None = None
+        devices: Sequence[Any] | int | None = None,
+        *,
+        memory: float | str | None = None,
+        reserve: float | str | None = None,
     ) -> "Cluster":
         """The devices at hand: all of them, the first few, or those in a list.
 
         Nothing is measured until `speeds` is first read. In a job of several processes, all must
         read `speeds` and `memory` at the same point, and they get the same figures.
         """
-        return _Local(tuple(pick_devices(devices)), None if memory is None else _bytes(memory))
+        return _Local(
+            tuple(pick_devices(devices)),
+            None if memory is None else _bytes(memory),
+            None if reserve is None else units.share("reserve", reserve),
+        )
 
     @staticmethod
-    def load(path: str | os.PathLike[str], *, memory: float | str | None = None) -> "Cluster":
+    def load(
+        path: str | os.PathLike[str],
+        *,
+        memory: float | str | None = None,
+        reserve: float | str | None = None,
+    ) -> "Cluster":
         """The cluster that a TOML file describes."""
-        return Cluster(*cluster_file.read(Path(path)), memory=memory)
+        return Cluster(*cluster_file.read(Path(path)), memory=memory, reserve=reserve)
 
     @property
     def hosts(self) -> int:
         """The number of hosts. The last may be partly used."""
         return -(-self.devices // self.host_devices)
+
+    @property
+    def usable(self) -> int:
+        """The bytes on each device, less the reserve."""
+        return round(self.memory * (1 - self.reserve))
+
+    def crosses(self, span: int) -> bool:
+        """Whether groups of `span` neighbouring devices lie in several hosts."""
+        return self.hosts > 1 and self.host_devices % span != 0
 
     def connection(self, span: int) -> Link:
         """The slowest link that groups of `span` neighbouring devices use.
@@ -94,8 +125,7 @@ class Cluster:
         The span is `tensor` for a plan's tensor axis, `data * tensor` for its data axis, and all
         the devices for its stages.
         """
-        inside = self.hosts == 1 or self.host_devices % span == 0
-        return self.speeds.link if inside else self.speeds.network
+        return self.speeds.network if self.crosses(span) else self.speeds.link
 
     def __repr__(self) -> str:
         return f"Cluster({self.name!r}, {self.devices}, memory={self.memory})"
@@ -104,9 +134,9 @@ class Cluster:
 class _Local(Cluster):
     """Comparing or printing one measures nothing, and waits for no other process."""
 
-    _key: tuple[tuple[Any, ...], int | None]
+    _key: tuple[tuple[Any, ...], int | None, float | None]
 
-    def __init__(self, members: tuple[Any, ...], memory: int | None) -> None:
+    def __init__(self, members: tuple[Any, ...], memory: int | None, reserve: float | None) -> None:
         vars(self).update(
             name="local",
             devices=len(members),
@@ -114,7 +144,9 @@ class _Local(Cluster):
             host_devices=host_size(members),
             members=members,
             preset=None,
-            _key=(members, memory),
+            reserve=presets.POOL_RESERVE if reserve is None else reserve,
+            budgeted=memory is not None and reserve is None,
+            _key=(members, memory, reserve),
         )
 
     @functools.cached_property

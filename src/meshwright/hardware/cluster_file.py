@@ -11,11 +11,11 @@ from typing import Any
 from meshwright.errors import Error, nearest
 from meshwright.hardware import presets, units
 from meshwright.hardware.presets import Hardware, Link, Speeds
+from meshwright.limits import MOST_DEVICES
 from meshwright.parsing import parse
 
 # A file without a preset that has more devices than this must say how many share a host.
 _USUAL_HOST = 8
-_MAX_COUNT = 2**20
 _MAX_BYTES = 100_000
 # tomllib takes time and memory quadratic in the parts of a dotted key, which is on one line.
 _MAX_LINE = 2_000
@@ -83,7 +83,7 @@ def _hardware(given: dict[str, Any]) -> Hardware:
     devices = need("devices")
     if "preset" in given:
         base = presets.preset(given["preset"])
-        given = _of_preset(base, given.get("flops")) | given | {"preset": base.name}
+        given = _of_preset(base, given) | given | {"preset": base.name}
     one_host = devices <= _USUAL_HOST and "network.bandwidth" not in given
     host = need("host_devices", devices if one_host else None)
     memory, flops, bandwidth = need("memory"), need("flops"), need("memory_bandwidth")
@@ -102,15 +102,17 @@ def _hardware(given: dict[str, Any]) -> Hardware:
         dispatch=need("dispatch", presets.DISPATCH_SECONDS),
         sustained=need("sustained", presets.SUSTAINED),
     )
-    return Hardware(given["name"], platform, round(memory), host, speeds, given.get("preset"))
+    origin, reserve = given.get("preset"), need("reserve", presets.reserve_for(platform))
+    return Hardware(given["name"], platform, round(memory), host, speeds, origin, reserve)
 
 
-def _of_preset(base: Hardware, flops: float | None) -> dict[str, Any]:
-    speeds = dataclasses.asdict(base.speeds)
+def _of_preset(base: Hardware, given: dict[str, Any]) -> dict[str, Any]:
+    speeds, own = dataclasses.asdict(base.speeds), dict(vars(base))
     links = {f"{n}.{key}": value for n in ("link", "network") for key, value in speeds[n].items()}
-    if flops is not None:
-        speeds["float32_flops"] *= flops / speeds["flops"]
-    return vars(base) | speeds | links
+    speeds["float32_flops"] *= given.get("flops", speeds["flops"]) / speeds["flops"]
+    if given.get("memory", base.memory) != base.memory:
+        del own["reserve"]
+    return own | speeds | links
 
 
 def _text(key: str, value: object) -> str:
@@ -129,9 +131,15 @@ def _count(key: str, value: object) -> int:
     digits = str(value).strip().removesuffix(".0")
     if not digits.isdecimal() or int(digits) < 1:
         raise Error(f"{key} = {value!r} is not a count. Use a whole number, 1 or more.")
-    if int(digits) > _MAX_COUNT:
-        raise Error(f"{key} = {value!r} is too large. The limit is {_MAX_COUNT:,}.")
+    if int(digits) > MOST_DEVICES:
+        raise Error(f"{key} = {value!r} is too large. The limit is {MOST_DEVICES:,}.")
     return int(digits)
+
+
+def _sustained(key: str, value: object) -> float:
+    if not (share := units.share(key, value)):
+        raise Error(f"{key} = {value!r} leaves no speed. Use a share above 0, such as 0.8.")
+    return share
 
 
 def _in(dimension: units.Dimension) -> Callable[[str, object], float]:
@@ -149,6 +157,8 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "float32_flops": _in(units.FLOPS),
     "memory_bandwidth": _in(units.BANDWIDTH),
     "dispatch": _in(units.SECONDS),
+    "reserve": units.share,
+    "sustained": _sustained,
     "link.bandwidth": _in(units.BANDWIDTH),
     "link.latency": _in(units.SECONDS),
     "link.count": _count,

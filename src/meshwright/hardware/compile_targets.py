@@ -1,7 +1,7 @@
 """Devices to compile for when a cluster is not at hand: described GPUs, or simulated CPUs.
 
 XLA's GPU compiler needs only a description of the card, a `GpuTargetConfigProto`. The figures here
-are those of XLA's `backends/gpu/target_config/specs`: `a100_sxm_80`, `h100_sxm`, `h200` and `b200`.
+are those of XLA's `backends/gpu/target_config/specs`, for the SXM cards.
 """
 
 import contextlib
@@ -40,6 +40,9 @@ CARDS = {
     "a100": Card(
         "NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 167936, 41943040, 85100068864, 2039040000000
     ),
+    "a100-40gb": Card(
+        "NVIDIA A100-SXM4-40GB", 8, 108, 64, 1.41, 167936, 41943040, 42298834944, 1555200000000
+    ),
     "h100": Card(
         "NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 233472, 52428800, 84942979072, 3352320000000
     ),
@@ -60,6 +63,13 @@ def compiles_for_gpus(cluster: Cluster) -> bool:
     return cluster.platform == "gpu" and cluster.preset in CARDS and cuda_plugin.installed()
 
 
+def card_memory(cluster: Cluster) -> int:
+    """All of a device's bytes. A GPU's preset has a round number below them."""
+    name = cluster.preset or ""
+    as_sold = name in CARDS and cluster.memory == PRESETS[name].memory
+    return CARDS[name].memory if as_sold else cluster.memory
+
+
 def compile_devices(cluster: Cluster, count: int | None = None) -> list[jax.Device]:
     """The first `count` of a cluster's devices, or what stands for them. Do not run on them."""
     count = count or cluster.devices
@@ -68,10 +78,8 @@ def compile_devices(cluster: Cluster, count: int | None = None) -> list[jax.Devi
     if not compiles_for_gpus(cluster):
         return _cpus(count)
     assert cluster.preset is not None
-    card = CARDS[cluster.preset]
-    if cluster.memory != PRESETS[cluster.preset].memory:
-        # XLA's scheduler spends what memory it is told of on overlap.
-        card = dataclasses.replace(card, memory=cluster.memory)
+    # XLA's scheduler spends what memory it is told of on overlap.
+    card = dataclasses.replace(CARDS[cluster.preset], memory=card_memory(cluster))
     return _gpus(card, cluster.hosts, cluster.host_devices)[:count]
 
 

@@ -38,7 +38,7 @@ def share_notes(share: float) -> Iterator[str]:
     if share > TUNED_SHARE:
         yield (
             f"{takes}, and mw.initialize() gives JAX {TUNED_SHARE:.0%}, to leave room for NCCL. "
-            f"Raise {_FRACTION}, or plan with a smaller memory=."
+            f"Raise {_FRACTION}, or use more devices."
         )
     elif share > JAX_SHARE:
         yield (

@@ -12,6 +12,10 @@ DISPATCH_SECONDS = 200e-6
 LINK_LATENCY, NETWORK_LATENCY = 2e-6, 10e-6
 #: The share of its peak that a device keeps up in huge matmuls, where nothing else is known.
 SUSTAINED = 0.8
+_TPU_SUSTAINED = 0.85
+#: The shares of a device's memory that the search leaves free. 5% is for the estimate's error.
+#: JAX's pool leaves out 10% of a GPU, and a GPU preset's memory is already 6% under its card's.
+POOL_RESERVE, RESERVE, CARD_RESERVE = 0.05, 0.1, 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Link:
     #: Seconds for one hop.
     latency: float
     #: How many such links a device can use at once: two for each axis of a torus, otherwise one.
-    count: int = 1
+    count: float = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,70 +68,6 @@ class Speeds:
         return cls(**data | nested)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Traits:
-    """How a platform's kernels fall short of its rates. docs/planning.md gives their origin."""
-
-    #: Filling and draining tiles costs a matmul as much as this many more entries on each side.
-    edge: float
-    #: The shares of memory's peak bandwidth that a plain pass over an array reaches, as in the
-    #: optimizer or a matmul, and that a fused kernel with its reductions and masks does.
-    stream: float
-    fused: float
-    #: The same for the link and the network.
-    link: float
-    network: float
-    #: Where rates were measured, the share of them that a step reaches. A probe repeats one kernel
-    #: on warm operands in the best order.
-    probed: float
-    #: What an operation on one element costs, in FLOPs of a matmul.
-    element: float
-    #: The operations that draw one random number.
-    draw: float
-    #: Seconds that a kernel takes however small it is.
-    launch: float
-    #: The host's time for one action of a pipeline, in starts of a trivial program.
-    action: float
-    #: How many times a collective's latency it takes within a step, where devices arrive apart.
-    skew: float
-    #: The share of a gather or reduction of weights that can run beside the computation.
-    overlap: float
-    #: The bytes of the cache that keeps values from one kernel for the next.
-    cache: float = 0
-
-
-_GPU = Traits(
-    edge=24,
-    stream=0.85,
-    fused=0.55,
-    link=0.85,
-    network=0.9,
-    probed=0.9,
-    element=8,
-    draw=16,
-    launch=4e-6,
-    action=2,
-    skew=1,
-    overlap=0.8,
-)
-TRAITS = {
-    "gpu": _GPU,
-    "tpu": dataclasses.replace(_GPU, fused=0.8, link=0.9, launch=1e-6, overlap=0.9),
-    "cpu": dataclasses.replace(
-        _GPU,
-        edge=36,
-        probed=0.78,
-        element=26,
-        draw=64,
-        launch=2e-6,
-        action=24,
-        skew=5,
-        overlap=0,
-        cache=2**24,
-    ),
-}
-
-
 @dataclasses.dataclass(frozen=True)
 class Hardware:
     """A kind of device, with its bytes of memory and the most that share the fast link."""
@@ -139,6 +79,13 @@ class Hardware:
     speeds: Speeds
     #: The name of the preset that this is, or that a cluster file starts from.
     preset: str | None = None
+    #: The share of `memory` that the search leaves free.
+    reserve: float = RESERVE
+
+
+def reserve_for(platform: str) -> float:
+    """The reserve for a memory that the user gave, which may be all of a card's."""
+    return CARD_RESERVE if platform == "gpu" else RESERVE
 
 
 def _gpu(
@@ -173,23 +120,25 @@ def _tpu(
         memory_bandwidth=bandwidth * 1e9,
         link=Link(link * 1e9, 1e-6, links),
         network=Link(network * 1e9, NETWORK_LATENCY),
+        sustained=_TPU_SUSTAINED,
     )
-    return Hardware(name, "tpu", memory * 10**9, pod, speeds, name)
+    return Hardware(name, "tpu", memory * 2**30, pod, speeds, name)
 
 
-# TFLOP/s, GB, and the GB/s of memory, link and network. docs/hardware.md says which are the
-# vendors' peaks and which are assumed.
+# TFLOP/s, GB (GiB for TPUs), and the GB/s of memory, link and network. docs/hardware.md says which
+# are the vendors' peaks and which are assumed.
 PRESETS = {
     hardware.name: hardware
     for hardware in (
-        _gpu("a100", 312, 80, 2000, 300, 25, sustained=0.84),
-        _gpu("h100", 989, 80, 3350, 450, 50, sustained=0.7),
-        _gpu("h200", 989, 141, 4800, 450, 50, sustained=0.7),
-        _gpu("b200", 2250, 180, 8000, 900, 50, sustained=0.68),
+        _gpu("a100", 312, 80, 2000, 300, 25, sustained=0.82),
+        _gpu("a100-40gb", 312, 40, 1555, 300, 25, sustained=0.82),
+        _gpu("h100", 989, 80, 3350, 450, 50, sustained=0.82),
+        _gpu("h200", 989, 141, 4800, 450, 50, sustained=0.82),
+        _gpu("b200", 2250, 180, 8000, 900, 50, sustained=0.7),
         _tpu("tpu-v4", 275, 32, 1200, 45, 6.25, links=6, pod=4096),
-        _tpu("tpu-v5e", 197, 16, 820, 45, 3.125, links=4, pod=256),
-        _tpu("tpu-v5p", 459, 95, 2760, 90, 6.25, links=6, pod=8960),
-        _tpu("tpu-v6e", 918, 32, 1600, 90, 12.5, links=4, pod=256),
+        _tpu("tpu-v5e", 197, 16, 819, 45, 3.125, links=4, pod=256),
+        _tpu("tpu-v5p", 459, 95, 2765, 90, 6.25, links=6, pod=8960),
+        _tpu("tpu-v6e", 918, 32, 1638, 90, 12.5, links=4, pod=256),
     )
 }
 
@@ -213,7 +162,7 @@ def preset(name: str) -> Hardware:
     """The hardware of this name, however it is spelled: "H100", "TPU v5e", "v5e"."""
 
     def plain(text: str) -> str:
-        return re.sub(r"[\s_-]", "", text.lower()).removeprefix("tpu")
+        return re.sub(r"[\s_-]", "", text.lower()).removeprefix("tpu").replace("a10080gb", "a100")
 
     for hardware in PRESETS.values():
         if plain(hardware.name) == plain(name):

@@ -64,6 +64,18 @@ def quantity(name: str, value: object, dimension: Dimension) -> float:
     return amount
 
 
+def share(name: str, value: object) -> float:
+    """The setting `name`, from 0 to just under 1, given as 0.1 or "10%"."""
+    text = str(value).strip()
+    try:
+        amount = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        amount = math.nan
+    if not 0 <= amount < 1:
+        raise Error(f'{name} = {value!r} is not a share below 1. Write one such as 0.1 or "10%".')
+    return amount
+
+
 def _scale(number: float, unit: str, dimension: Dimension) -> float | None:
     if not unit:
         return 1 if dimension.bare[0] <= number <= dimension.bare[1] else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,8 @@ class Interpreter:
     """The traced values that `apply` and `gradient` read."""
     at: Callable[[Any], "Interpreter"] | None = None
     """Makes such an interpreter for another `place`."""
+    ordered: Collection[Value] = ()
+    """A checkpoint's backward pass gives the gradients of these before the next one starts."""
 
     def __call__(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
         env = dict(zip(graph.inputs, args, strict=True))
@@ -85,7 +87,19 @@ class Interpreter:
 
         scope = ops[0].scopes[depth]
         rematted = jax.checkpoint(region, policy=scope.policy, prevent_cse=scope.prevent_cse)
-        env.update(zip(outputs, rematted(*(env[value] for value in inputs)), strict=True))
+        args = {value: env[value] for value in inputs}
+        tied = [value for value in inputs if value in self.ordered]
+        if scope.prevent_cse and len(tied) > 1:
+            args.update(zip(tied, _together([args[value] for value in tied]), strict=True))
+        env.update(zip(outputs, rematted(*args.values()), strict=True))
+
+
+@jax.custom_vjp
+def _together(arrays: list[Any]) -> list[Any]:
+    return arrays
+
+
+_together.defvjp(lambda x: (x, None), lambda _, gradients: (lax.optimization_barrier(gradients),))
 
 
 def _call(run: Interpreter, op: Op, args: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Layer boundaries, and activation checkpointing (`remat`) at them.
+"""Layer boundaries.
 
 The *backbone* is the operations that depend on both a parameter and the batch. Pipeline cuts and
 recomputation both fall on it.
@@ -9,9 +9,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-
-import jax
-from jax.extend.core import Primitive
 
 from meshwright.ir.bodies import reached
 from meshwright.ir.graph import Graph, Op, Scope, Value
@@ -32,7 +29,7 @@ class Boundary:
 
 
 def _as_is(op: Op, floating: list[Op]) -> list[Op]:
-    return _scoped([*floating, op], op.scopes)
+    return scoped([*floating, op], op.scopes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +163,7 @@ class Backbone:
     def cut_before(self, index: int) -> int:
         """Move a cut back to where the least data is live, but not past a parameter's reader."""
         first = index
-        while first > 1 and self._weights.isdisjoint(self.ops[first - 1].inputs):
+        while first > 1 and self.weights.isdisjoint(self.ops[first - 1].inputs):
             first -= 1
         # The end of the first such stretch, so that a norm stays whole with its scale.
         at = min(range(first, index + 1), key=self.live.__getitem__)
@@ -175,7 +172,7 @@ class Backbone:
         return at
 
     @functools.cached_property
-    def _weights(self) -> set[Value]:
+    def weights(self) -> set[Value]:
         """The parameters, and the floating values that are computed from them."""
         return {*self.parameters, *(self.graph.reached(self.parameters) & self.floating.keys())}
 
@@ -191,7 +188,7 @@ class Backbone:
         for op in self.graph.ops:
             level = max((depth.get(value, -1) for value in op.inputs), default=-1)
             depth.update(dict.fromkeys(op.outputs, level))
-            reduces = any(value in self._weights and value.size > 1 for value in op.inputs)
+            reduces = any(value in self.weights and value.size > 1 for value in op.inputs)
             if (
                 reduces
                 and op.outputs
@@ -224,58 +221,6 @@ class Backbone:
         return {path: value.ndim for value, path in self.parameters.items()}
 
 
-SUMMED = "meshwright summed"
-"""Names a matmul whose terms the devices have added up, so that they need not do so again."""
-ATTENDED = "meshwright attended"
-"""Names what an attention kernel gives, so that it need not run again."""
-
-
-def is_attended(primitive: Primitive, *inputs: object, **params: object) -> bool:
-    """A policy for `jax.checkpoint`. JAX gives no name to what cuDNN's forward pass saves."""
-    return params.get("name") == ATTENDED or primitive.name == "dot_product_attention_fwd_wrapper"
-
-
-# What each setting of `remat` keeps of a layer, besides its inputs.
-POLICIES = {
-    "full": None,
-    "selective": functools.reduce(
-        jax.checkpoint_policies.save_from_both_policies,
-        (
-            jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-            jax.checkpoint_policies.save_only_these_names(SUMMED),
-            is_attended,
-        ),
-    ),
-}
-
-
-def rematerialize(backbone: Backbone, remat: str) -> Graph:
-    """The graph with each layer in a scope of its own, so that its forward pass is recomputed."""
-    if remat == "none":
-        return backbone.graph
-    starts = {0} | {boundary.index for boundary in backbone.boundaries if not boundary.inside}
-    scopes = {}
-    for index, op in enumerate(backbone.ops):
-        if index in starts:
-            scope = Scope(POLICIES[remat])
-        # A fused loss's tiles are its recomputation.
-        scopes[op] = op.scopes or (scope,) * (op.name != "cross_entropy")
-
-    def scoped(op: Op, floating: list[Op]) -> list[Op]:
-        if op.name == "scan" and not op.scopes:
-            # The steps of a scan are its layers. A loop already stops XLA from merging them.
-            return [*floating, scoped_body(op, Scope(POLICIES[remat], prevent_cse=False))]
-        return _scoped([*floating, op], scopes[op])
-
-    return backbone.arranged(backbone.ops, scoped)
-
-
-def _scoped(ops: Sequence[Op], scopes: tuple[Scope, ...]) -> list[Op]:
+def scoped(ops: Sequence[Op], scopes: tuple[Scope, ...]) -> list[Op]:
+    """The operations in these scopes, but for those whose effects must happen once."""
     return [op.replace(scopes=() if op.effect == "other" else scopes) for op in ops]
-
-
-def scoped_body(op: Op, scope: Scope) -> Op:
-    """A loop with its body in `scope`, but for what has scopes of its own."""
-    (body,) = op.bodies
-    ops = tuple(new for inner in body.ops for new in _scoped([inner], inner.scopes or (scope,)))
-    return op.replace(bodies=(Graph(body.inputs, ops, body.outputs),))

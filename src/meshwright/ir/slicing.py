@@ -61,6 +61,37 @@ def in_parts(
     return prune(Graph(tuple(new_inputs), tuple(slicer.ops), tuple(results)), effects=True)
 
 
+def split_scan(op: Op, steps: int) -> tuple[list[Op], Op, list[Op]]:
+    """A scan of only its first steps, between the operations that make up the whole with it."""
+    length, order = op.params["length"], -1 if op.params["reverse"] else 1
+    spans = Spans(0, (0, length - steps if op.params["reverse"] else steps, length))
+    sizes = [stop - start for start, stop in spans.pairs]
+    consts, count = op.params["consts"], op.params["carry"]
+
+    def alone(fn: Callable[..., Any], inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+        return splice(fn, inputs).ops[0].replace(outputs=tuple(outputs))
+
+    splits = [
+        alone(lambda x: lax.split(x, sizes), [value], _blank_parts(value, spans))
+        for value in bodies.stacked(op)
+    ]
+    joins = [
+        alone(lambda *x: [lax.concatenate(x, 0)], _blank_parts(value, spans), [value])
+        for value in op.outputs[count:]
+    ]
+    between = [dataclasses.replace(value) for value in op.outputs[:count]]
+    carries = itertools.pairwise([op.inputs[consts : consts + count], between, op.outputs[:count]])
+    first, second = (
+        op.replace(
+            inputs=(*op.inputs[:consts], *start, *(each.outputs[i] for each in splits)),
+            outputs=(*end, *(each.inputs[i] for each in joins)),
+            params={**op.params, "length": sizes[i]},
+        )
+        for i, (start, end) in zip((0, 1)[::order], carries, strict=True)
+    )
+    return splits, first, [second, *joins]
+
+
 class _Slicer:
     def __init__(self, graph: Graph) -> None:
         self.ops: list[Op] = []

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,12 @@ from jax import lax
 from meshwright.patterns.factors import Factor, Factors, Layout, flat, roots
 
 Sizes = Mapping[Factor, int]
+
+
+def zeros_after(anchor: Any, like: Any, dtype: Callable[[Any], Any] = np.dtype) -> Any:
+    """A tree of zeros that XLA makes only once it has `anchor`, and not for all layers at once."""
+    zero, _ = lax.optimization_barrier((jnp.zeros((), np.int8), anchor))
+    return jax.tree.map(lambda x: jnp.broadcast_to(zero.astype(dtype(x.dtype)), x.shape), like)
 
 
 class Named(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.hardware.targets import AMPERE, HOPPER
-from meshwright.ir.layers import ATTENDED
+from meshwright.ir.remat import ATTENDED
 from meshwright.kernels.call import Call, padded
 
 DTYPES = (jnp.bfloat16, jnp.float16)

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Value
-from meshwright.ir.layers import ATTENDED
+from meshwright.ir.remat import ATTENDED
 from meshwright.ir.trace import splice
 from meshwright.kernels import sizes
 from meshwright.kernels.arrays import Named, Sizes

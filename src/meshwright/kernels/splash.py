@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from meshwright.ir.layers import ATTENDED
+from meshwright.ir.remat import ATTENDED
 from meshwright.kernels.call import Call, padded
 
 # A block is a multiple of a TPU's lanes, and divides the length.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshwright.ir.graph import Value
-from meshwright.ir.layers import is_attended
+from meshwright.ir.remat import is_attended
 from meshwright.kernels.arrays import Named
 from meshwright.kernels.evaluate import Share, Tile
 from meshwright.kernels.library import Call, Library

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshwright.kernels.arrays import Named
+from meshwright.kernels.arrays import Named, zeros_after
 from meshwright.kernels.evaluate import Share, Tile
 from meshwright.kernels.sizes import Band, Tiling
 from meshwright.patterns.factors import Factor, Factors, roots
@@ -60,13 +60,14 @@ class Sweep:
     ) -> tuple[list[jax.Array], ByIndex]:
         """The results if they are wanted, and the gradients if there are cotangents."""
         sizes = self.share.sizes
-        carry = (
+        like = (
             [
-                jnp.zeros([sizes[dim] for dim in dims], node.value.dtype)
+                jax.ShapeDtypeStruct([sizes[dim] for dim in dims], node.value.dtype)
                 for node, dims in (self.results if results else ())
             ],
-            {i: self._zeros(i, given.operands[i]) for i in (self.wrt if cotangents else ())},
+            {i: self._sum(i, given.operands[i]) for i in (self.wrt if cotangents else ())},
         )
+        carry = zeros_after(given.operands[0], like)
         for band in self.tiling.bands:
             step = functools.partial(self._step, band, given, cotangents)
             carry = _repeat(len(band.queries) * math.prod(self._counts.values()), step, carry)
@@ -85,9 +86,10 @@ class Sweep:
             return dims
         return (*(x for x in self.share.ordered(dims) if x is not formula.inner), formula.inner)
 
-    def _zeros(self, operand: int, like: jax.Array) -> jax.Array:
+    def _sum(self, operand: int, like: jax.Array) -> jax.ShapeDtypeStruct:
         wide = self.tiling.adds_often(self.share.formula, self.share.sizes, self._dims(operand))
-        return jnp.zeros_like(like, jnp.promote_types(like.dtype, np.float32) if wide else None)
+        dtype = jnp.promote_types(like.dtype, np.float32) if wide else like.dtype
+        return jax.ShapeDtypeStruct(like.shape, dtype)
 
     def _place(self, band: Band, number: jax.Array) -> "_Place":
         formula, sizes = self.share.formula, {**self.tiling.sizes}

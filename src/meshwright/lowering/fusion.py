@@ -19,7 +19,7 @@ from meshwright.kernels import sizes
 from meshwright.kernels.kernel import Kernel, choose_kernel
 from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY
 from meshwright.patterns.fusing import Finding, Recognised, in_order, recognise
-from meshwright.plans.printing import human_bytes
+from meshwright.text.figures import human_bytes
 
 _WORDS = {ATTENTION: "attention", CROSS_ENTROPY: "cross-entropy"}
 

@@ -7,9 +7,9 @@ from jax.extend.core import Primitive
 
 from meshwright.ir.experts import EXPERTS
 from meshwright.ir.graph import Graph, Op, Scope
-from meshwright.ir.layers import is_attended, scoped_body
 from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
+from meshwright.ir.remat import is_attended, scoped_body
 from meshwright.parallel.data.gathers import GATHER
 
 

@@ -8,8 +8,9 @@ from meshwright.hardware.targets import Target
 from meshwright.ir.bodies import stacked
 from meshwright.ir.extract import extract, narrowed_inputs
 from meshwright.ir.graph import Graph, Op, Value
-from meshwright.ir.layers import Backbone, rematerialize
+from meshwright.ir.layers import Backbone
 from meshwright.ir.loss import LossGraph
+from meshwright.ir.remat import rematerialize
 from meshwright.lowering.fusion import fuse, with_expected_cotangents
 from meshwright.lowering.loops import with_lean_loops
 from meshwright.lowering.microbatches import MicrobatchProgram
@@ -20,13 +21,13 @@ from meshwright.parallel.data.partial_sums import Group
 from meshwright.parallel.data.reduction import shard_spec
 from meshwright.parallel.expert.dispatch import with_dispatch
 from meshwright.parallel.pipeline.pieces import Part, Piece, uncut
-from meshwright.parallel.pipeline.staging import Staging, schedule_of
+from meshwright.parallel.pipeline.staging import Staging
 from meshwright.parallel.state import StateSharding
 from meshwright.parallel.tensor.layouts import find_features
 from meshwright.parallel.tensor.partition import partition
 from meshwright.parallel.tensor.propagation import Propagation
 from meshwright.patterns.fusing import recognise
-from meshwright.plans.settings import Settings
+from meshwright.plans.settings import Settings, schedule_of
 from meshwright.schedules import Schedule
 from meshwright.sharding.layouts import shard_shape
 from meshwright.task import TracedTask
@@ -120,10 +121,13 @@ def split_tensors(step: Decisions, piece: Piece) -> Sequence[Piece]:
 
 def cut_and_recompute(step: Decisions, piece: Piece) -> Sequence[Piece]:
     """Both follow the layers, which a pipeline first puts in the order of its stages."""
-    remat = step.plan.remat if step.train else "none"
+    remat, layers = step.plan.remat if step.train else "none", step.plan.remat_layers
     if step.staging.pipelined:
-        return step.staging.partition.pieces(step.loss, piece.graph, remat)
-    return _with(piece, rematerialize(step.loss.backbone(piece.graph), remat))
+        return step.staging.partition.pieces(step.loss, piece.graph, remat, layers)
+    backbone = step.loss.backbone(piece.graph)
+    # The first layers of a model that is called twice are those of both calls.
+    backbone = backbone.in_depth_order() if layers and remat != "none" else backbone
+    return _with(piece, rematerialize(backbone, remat, layers))
 
 
 def gather_weights(step: Decisions, piece: Piece) -> Sequence[Piece]:

@@ -40,6 +40,7 @@ class Choice(NamedTuple):
     context: int = 1
     expert: int = 1
     shard_group: int | None = None
+    remat_layers: int | None = None
 
     @property
     def devices(self) -> int:
@@ -63,6 +64,24 @@ class Choice(NamedTuple):
             self.sequence_parallel,
             self.microbatches,
         )
+
+
+SIMPLER = (
+    "fewer stages",
+    "less tensor parallelism",
+    "less context parallelism",
+    "less expert parallelism",
+    "a micro-batch for each stage",
+    "fewer chunks",
+    "a plainer schedule",
+    "less recomputation",
+    "less sharding",
+    "no gathers for each layer",
+    "one shard group",
+    "no sequence parallelism",
+    "fewer micro-batches",
+)
+"""For each entry of `Choice.complexity`, what the choice with the smaller one has."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,14 +125,15 @@ class Space:
     def choices(self) -> Iterator[Choice]:
         for data, context, tensor, stages in self.degrees():
             sequence = self._either("sequence_parallel", [False, True][: 1 + (tensor > 1)])
-            remats = self._either("remat", CHOICES["remat"])
+            layers = self.pins.get("remat_layers")
+            remats = self._either("remat", CHOICES["remat"][bool(layers) :])
             states = list(self._states(data * context, tensor))
             for count in self._either("microbatches", self._counts(data)):
                 orders = self._schedules(stages, count)[: 1 if self.frugal else None]
                 for order, state, *rest in itertools.product(orders, states, remats, sequence):
                     shard, regather, *groups = state
                     first = data, tensor, stages, count, *order, shard, regather, *rest
-                    yield Choice._make([*first, self.fuse, context, *groups])
+                    yield Choice._make([*first, self.fuse, context, *groups, layers])
 
     def _states(self, pool: int, tensor: int) -> Iterator[tuple[str, bool, int, int | None]]:
         """Each `(shard, regather, expert, shard_group)`. HSDP pays only where weights travel."""

@@ -35,6 +35,7 @@ class Segment:
     inside: bool
     """Whether that cut would fall inside a layer."""
     work: float
+    matmuls: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,13 +86,17 @@ def chain_of(loss: LossGraph) -> Chain:
                 found[i] = dataclasses.replace(found[i], work=found[i].work + work / len(spans[-1]))
             continue
         spans.append(range(len(found) - 1, len(found) - 1 + max(layers, 1)))
-        found[-1] = dataclasses.replace(found[-1], work=found[-1].work + work / len(spans[-1]))
+        found[-1] = dataclasses.replace(
+            found[-1],
+            work=found[-1].work + work / len(spans[-1]),
+            matmuls=found[-1].matmuls or bool(stack or matmul_flops(op)),
+        )
         if stack and layers > 1:
             scanned[stack.name] = op, spans[-1]
             carried = sum(value.nbytes for value in op.outputs[: op.params["carry"]])
             live = max(carried, backbone.live[index])
             names = (f"{stack.name}[{layer}]" for layer in range(1, layers))
-            found += [Segment(name, live, False, work / layers) for name in names]
+            found += [Segment(name, live, False, work / layers, True) for name in names]
     # Cutting a stack moves the readers of its layers, as when it is also read whole, or two scans
     # run side by side. So the partition itself says which of the cuts it would take.
     misplaced = Partition(loss, [each.name for each in found[1:]]).misplaced() if scanned else ()

@@ -35,6 +35,8 @@ def read_pins(given: Mapping[str, Any], devices: int, rows: int) -> dict[str, An
             )
     if pins.get("regather") and pins.setdefault("shard", "weights") != "weights":
         raise Error(f"regather=True needs shard='weights', not '{pins['shard']}'. Change either.")
+    if pins.get("remat") == "none" and "remat_layers" in pins:
+        raise Error("remat_layers needs remat='selective' or 'full', not 'none'. Change either.")
     _follow_pipeline_pins(pins, devices)
     if "data" in pins and "tensor" in pins:  # The other devices are stages.
         pins.setdefault("context", 1)

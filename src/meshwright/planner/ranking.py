@@ -1,5 +1,6 @@
 """Ranking the candidates: thousands by formula, and the best few by simulating their schedule."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -10,7 +11,7 @@ from meshwright.errors import Error
 from meshwright.planner.candidates import Candidates
 from meshwright.planner.choices import Choice
 from meshwright.planner.estimate.estimator import Estimator
-from meshwright.plans.estimate import Estimate, label
+from meshwright.plans.estimate import Estimate
 
 ALTERNATIVES = 4
 # Choices that must be slower than the best by this factor are not looked at more closely.
@@ -39,10 +40,20 @@ class Ranking:
     """Orders choices for one estimator and one size of memory."""
 
     def __init__(
-        self, candidates: Candidates, estimator: Estimator, memory: int, ties: Ties | None
+        self,
+        candidates: Candidates,
+        estimator: Estimator,
+        memory: int,
+        ties: Ties | None = None,
+        by_layer: bool = False,
     ) -> None:
-        """Without `ties`, speed does not matter, and the simplest choice that fits is the best."""
+        """Without `ties`, speed does not matter, and the simplest choice that fits is the best.
+
+        With `by_layer`, a choice that recomputes stands for that of the fewest layers that fits.
+        """
         self._estimator, self._memory, self._ties = estimator, memory, ties
+        self._by_layer, self._fewest = by_layer, functools.cache(self._fewest_layers)
+        self._peak = functools.cache(lambda c: estimator.footprint.rough_peak(self._step(c)))
         self._candidates, self._step = candidates, candidates.step
         self._least = functools.cache(self._least_seconds)
         self._estimate = functools.cache(lambda choice: estimator.estimate(self._step(choice)))
@@ -82,14 +93,36 @@ class Ranking:
     def _may_fit(self, choice: Choice) -> bool:
         if not self._lowers(choice):
             return False
-        nbytes = self._estimator.footprint.rough_peak(self._step(choice))
+        nbytes = self._peak(choice)
         if self.smallest is None or nbytes < self.smallest[0]:
             self.smallest = nbytes, choice
         return nbytes <= self._memory
 
     def _fitting(self, choices: Iterable[Choice]) -> Iterator[Ranked]:
-        ranked = (Ranked(choice, self._estimate(choice)) for choice in choices)
-        return (each for each in ranked if each.estimate.peak_bytes <= self._memory)
+        fitting = filter(self._fits, choices)
+        return (Ranked(choice, self._estimate(choice)) for choice in map(self._fewest, fitting))
+
+    def _fits(self, choice: Choice) -> bool:
+        return self._estimate(choice).peak_bytes <= self._memory
+
+    def _recomputed_share(self, choice: Choice) -> float:
+        """Roughly the share of its layers that a choice that fits must recompute."""
+        if not self._by_layer or choice.remat == "none":
+            return 1
+        without, every = self._peak(choice._replace(remat="none")), self._peak(choice)
+        return (without - self._memory) / (without - every) if without > self._memory > every else 1
+
+    def _fewest_layers(self, choice: Choice) -> Choice:
+        if self._recomputed_share(choice) == 1:
+            return choice
+        starts = self._estimator.footprint.state.held(self._step(choice)).starts
+        counts = range(1, self._estimator.load.segments.most_layers(starts))
+        each = [*(choice._replace(remat_layers=count) for count in counts), choice]
+        at = bisect.bisect(each, False, hi=len(counts), key=lambda c: self._peak(c) <= self._memory)
+        # The simulation has the last word.
+        while at and self._fits(each[at - 1]):
+            at -= 1
+        return next(filter(self._fits, each[at:]))
 
     def _rough(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """The seconds of each choice that may fit and is not hopeless."""
@@ -100,9 +133,16 @@ class Ranking:
             if bounds[choice] > _HOPELESS * best and len(seconds) > ALTERNATIVES:
                 break
             if self._may_fit(choice):
-                seconds[choice] = self._estimator.rough_seconds(self._step(choice))
+                seconds[choice] = self._rough_seconds(choice)
                 best = min(best, seconds[choice])
         return seconds
+
+    def _rough_seconds(self, choice: Choice) -> float:
+        seconds = self._estimator.rough_seconds(self._step(choice))
+        if (share := self._recomputed_share(choice)) == 1:
+            return seconds
+        without = self._estimator.rough_seconds(self._step(choice._replace(remat="none")))
+        return without + share * (seconds - without)
 
     def _least_seconds(self, choice: Choice) -> float:
         try:
@@ -117,7 +157,7 @@ class Ranking:
         best = math.inf
         for count, each in enumerate(self._fitting(by_speed), start=1):
             best = min(best, each.estimate.step_seconds)
-            if seconds[each.choice] >= best or count == _SIMULATIONS:
+            if seconds[self._listed(each.choice)] >= best or count == _SIMULATIONS:
                 break
         limit = ties.limit(best)
         near = [c for i, c in enumerate(by_speed) if seconds[c] <= limit or i < _SIMULATIONS]
@@ -125,18 +165,22 @@ class Ranking:
         winner = next((each for each in simplest if each.estimate.step_seconds <= limit), None)
         return [winner] if winner else []
 
+    def _listed(self, choice: Choice) -> Choice:
+        """The choice that stands for this one."""
+        return choice._replace(remat_layers=None) if self._by_layer else choice
+
     def _varied(
         self, choices: Iterable[Choice], found: list[Ranked], kinds: Sequence[Any]
     ) -> list[Ranked]:
         """Add the first choice of each kind: by the coarsest of `kinds`, then by finer ones."""
         for kind in kinds:
-            seen = {kind(each.choice) for each in found}
+            seen = {kind(self._listed(each.choice)) for each in found}
             # One place is left for a variation in the other settings.
             most = ALTERNATIVES + (kind is not _degrees)
             new = self._fitting(choice for choice in choices if kind(choice) not in seen)
             while len(found) < most and (each := next(new, None)):
                 found = [*found, each]
-                seen.add(kind(each.choice))
+                seen.add(kind(self._listed(each.choice)))
         return found
 
 
@@ -152,17 +196,3 @@ def _unpipelined(choice: Choice) -> Choice:
 
 def _all_but_count(choice: Choice) -> Choice:
     return choice._replace(microbatches=1)
-
-
-def why_it_lost(loser: Estimate, winner: Estimate) -> str:
-    """A sentence for an alternative's first note."""
-    more = loser.step_seconds / winner.step_seconds - 1
-    if more < 0.005:
-        speed = "about as fast" if more > -0.005 else f"only {-more:.0%} faster"
-        return f"It is {speed} by the estimate, and the chosen plan is simpler."
-    cause = max(loser.time, key=lambda name: loser.time[name] - winner.time[name])
-    share = loser.time[cause] / loser.step_seconds, winner.time[cause] / winner.step_seconds
-    return (
-        f"Its step takes {more:.0%} longer, mostly for '{label(cause)}': {share[0]:.0%} of the "
-        f"step, against {share[1]:.0%}."
-    )

@@ -11,7 +11,7 @@ from meshwright.parallel.pipeline.pieces import Part
 from meshwright.parallel.pipeline.staging import Staging
 from meshwright.parallel.state import StateSharding
 from meshwright.plans.plan import Plan
-from meshwright.plans.report import Holding
+from meshwright.plans.report import Holding, Parameters
 from meshwright.sharding.layouts import describe
 from meshwright.task import TracedTask
 
@@ -33,7 +33,8 @@ def review(step: Step, plan: Plan) -> Plan:
     """`plan`, of which `step` is the lowering, with its notes, its variables and a fingerprint."""
     holdings = _holdings(step.task, step.sharding, step.staging)
     notes = (*plan.notes, *_row_notes(step), *step.sharding.notes, *_stage_notes(step))
-    return plan.with_report(notes=notes, variables=holdings, fingerprint=step.task.fingerprint)
+    model = {"fingerprint": step.task.fingerprint, "parameters": _parameters(step.task)}
+    return plan.with_report(notes=notes, variables=holdings, **model)
 
 
 def with_microbatches(task: TracedTask, plan: Plan, target: Target, count: int) -> Plan:
@@ -43,6 +44,12 @@ def with_microbatches(task: TracedTask, plan: Plan, target: Target, count: int) 
     old, new = ([*_row_notes(step), *_stage_notes(step)] for step in steps)
     kept = [note for note in plan.notes if note not in old and not note.startswith(ORDERED)]
     return plan.with_report(settings=changed.report.settings, notes=(*kept, *new), estimate=None)
+
+
+def _parameters(task: TracedTask) -> Parameters:
+    model = task.abstract_model
+    each = model.trainable - task.frozen, model.trainable & task.frozen
+    return Parameters(*(sum(model.shapes[path].size for path in paths) for paths in each))
 
 
 def _holdings(task: TracedTask, layouts: StateSharding, placed: Staging) -> tuple[Holding, ...]:

@@ -1,5 +1,6 @@
 """`mw.plan`: the search over the settings that the user has not pinned."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,8 +9,10 @@ from meshwright.collector import collector_paused
 from meshwright.errors import Error
 from meshwright.hardware import presets
 from meshwright.hardware.cluster import Cluster
+from meshwright.hardware.compile_targets import card_memory
 from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
+from meshwright.hardware.traits import TRAITS
 from meshwright.lowering.fusion import kernel_notes
 from meshwright.lowering.step import findings_of
 from meshwright.parallel.context.sequence import require_attention
@@ -22,8 +25,9 @@ from meshwright.planner.estimate.estimator import Estimator
 from meshwright.planner.estimate.footprint import Footprint
 from meshwright.planner.estimate.rates import Rates
 from meshwright.planner.estimate.workload import Workload
+from meshwright.planner.explaining import explained, why_it_lost
 from meshwright.planner.pins import read_pins
-from meshwright.planner.ranking import Ranked, Ranking, Ties, why_it_lost
+from meshwright.planner.ranking import Ranked, Ranking, Ties
 from meshwright.planner.review import ORDERED, example_analysis, review
 from meshwright.planner.shortage import shortage
 from meshwright.plans.plan import Plan
@@ -60,6 +64,14 @@ def plan(task: Task, cluster: Cluster | None = None, **pins: Any) -> Plan:
         return search.plan()
 
 
+def fits(task: Task, cluster: Cluster, **pins: Any) -> bool:
+    """Whether some plan leaves the reserve free. It is quicker than finding the best."""
+    found = traced(task)
+    settings = read_pins(pins, cluster.devices, found.example.rows)
+    with collector_paused():
+        return _Search(found, cluster, settings, settings.get("fuse", True)).fits()
+
+
 class _Search:
     def __init__(
         self, task: TracedTask, cluster: Cluster, pins: Mapping[str, Any], fuse: bool
@@ -77,17 +89,39 @@ class _Search:
         self._tiny = load.operations < _TINY
         untimed = self._tiny and cluster.members
         speeds = presets.UNTIMED[cluster.platform] if untimed else cluster.speeds
-        rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds)
+        rates = Rates(
+            cluster.platform,
+            cluster.devices,
+            cluster.host_devices,
+            speeds,
+            TRAITS[cluster.platform],
+        )
         self._estimator = Estimator(Footprint(load), rates)
         self._ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
-        self._ranking = Ranking(
-            self._candidates, self._estimator, cluster.memory, None if self._tiny else self._ties
-        )
+        self._ranking = self._ranking_for(cluster.usable)
+
+    def _ranking_for(self, memory: int) -> Ranking:
+        by_layer = not {"remat", "remat_layers"} & self._pins.keys()
+        ties = None if self._tiny else self._ties
+        return Ranking(self._candidates, self._estimator, memory, ties, by_layer)
 
     @functools.cached_property
     def _ranked(self) -> list[Ranked]:
+        if not (found := self._best()) and self._cluster.budgeted:
+            self._ranking = self._ranking_for(self._cluster.memory)
+            found = self._best()
+        return found
+
+    def _best(self) -> list[Ranked]:
         each = self._spaces()
         return next(filter(None, (self._ranking.best(space.choices()) for space in each)), [])
+
+    def fits(self) -> bool:
+        frugal = (dataclasses.replace(space, frugal=True) for space in self._spaces())
+        found = any(self._ranking.any_fits(space.choices()) for space in frugal)
+        if self._ranking.smallest is None:
+            raise self._failure()
+        return found
 
     def _spaces(self, any_count: bool = False) -> Iterator[Space]:
         sizes = self._cluster.devices, self._cluster.host_devices, self._widest
@@ -105,6 +139,8 @@ class _Search:
         if not (self._ranked and other._ranked):
             return bool(self._ranked)
         own, theirs = self._ranked[0], other._ranked[0]
+        if own.estimate.peak_bytes > max(self._cluster.usable, theirs.estimate.peak_bytes):
+            return False
         ordered = example_analysis(self._task).whole.ordered
         if ordered and own.choice.microbatches > theirs.choice.microbatches:
             return False
@@ -125,11 +161,10 @@ class _Search:
         ]
         if not (self._load.fuse or "fuse" in self._pins):
             notes.append("Not fused: tiles would be computed twice, and the whole arrays fit.")
-        reports = tuple(
-            self._plan(other, why_it_lost(other.estimate, winner.estimate)).report
-            for other in others
-        )
-        return self._plan(winner, *notes).with_report(alternatives=reports)
+        reports = tuple(self._plan(x, why_it_lost(x, winner)).report for x in others)
+        step = self._candidates.step(winner.choice)
+        estimate = explained(winner.estimate, step, self._estimator, self._cluster)
+        return self._plan(winner, *notes).with_report(alternatives=reports, estimate=estimate)
 
     @property
     def _widest(self) -> int:
@@ -173,8 +208,14 @@ class _Search:
         return [note]
 
     def _cautions(self, winner: Ranked) -> Iterator[str]:
-        if self._cluster.platform == "gpu" and not self._cluster.members:
-            yield from share_notes(winner.estimate.peak_bytes / self._cluster.memory)
+        cluster, peak = self._cluster, winner.estimate.peak_bytes
+        if peak > cluster.usable:
+            yield (
+                f"No plan leaves {cluster.reserve:.0%} of the given memory in reserve. This one "
+                f"takes {peak / cluster.memory:.0%}. If that is all a device has, it may run out."
+            )
+        elif cluster.platform == "gpu" and not cluster.members:
+            yield from share_notes(peak / card_memory(cluster))
         if winner.choice.shard_group and winner.choice.shard == "none":
             yield "shard_group does nothing with shard='none'. Pin shard='weights' for HSDP."
         if winner.choice.sequence_parallel and winner.choice.tensor == 1:

@@ -13,7 +13,7 @@ from meshwright.planner.pins import DEGREES
 from meshwright.planner.ranking import Ranking
 from meshwright.planner.review import example_analysis
 from meshwright.plans.estimate import label
-from meshwright.plans.printing import human_bytes
+from meshwright.text.figures import human_bytes
 
 _MOST_DEVICES = 2**16
 # The pins that change a run's numbers, or that the estimator was built around.
@@ -35,12 +35,15 @@ def shortage(
     names = {kind: kind if label(kind) == kind else f"{label(kind)} ({kind})" for kind in kinds}
     taken = ", ".join(f"{names[kind]} {human_bytes(fullest[kind])}" for kind in kinds)
     agreeing = " that agrees with the pins" if pins else ""
+    room = cluster.memory if cluster.budgeted else cluster.usable
+    reserved = f", of which {cluster.reserve:.0%} is kept in reserve" * (room < cluster.memory)
     lines = [
         f"No plan{agreeing} fits in memory on {_devices(cluster.devices)}. It needs at least "
-        f"{_bytes(estimate.peak_bytes)} on each device, and each has {_bytes(cluster.memory)}.",
+        f"{_bytes(estimate.peak_bytes)} on each device, and each has {_bytes(cluster.memory)}"
+        f"{reserved}.",
         f"That is with {_settings(least)}: {taken}.",
     ]
-    advice = _Advice(candidates, estimator, cluster, widest)
+    advice = _Advice(candidates, estimator, cluster, room, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
     analysis = example_analysis(estimator.load.task)
     if "microbatches" not in pins and (reason := analysis.keeps_whole):
@@ -71,15 +74,15 @@ def shortage(
 
 class _Advice:
     def __init__(
-        self, pinned: Candidates, estimator: Estimator, cluster: Cluster, widest: int
+        self, pinned: Candidates, estimator: Estimator, cluster: Cluster, room: int, widest: int
     ) -> None:
         self._candidates = Candidates(pinned.load, pinned.target, pinned.pinned)
-        self._estimator = estimator
+        self._estimator, self._room = estimator, room
         self._cluster, self._widest = cluster, widest
 
     def fitting(self, devices: int, pins: Mapping[str, Any]) -> Choice | None:
         """A choice that fits on so many devices."""
-        ranking = Ranking(self._candidates, self._estimator, self._cluster.memory, None)
+        ranking = Ranking(self._candidates, self._estimator, self._room)
         for space in spaces(
             self._estimator.load, pins, devices, self._cluster.host_devices, self._widest
         ):

@@ -57,6 +57,11 @@ class Estimate:
         memory: For each stage, the bytes on one device by each of `MEMORY_KINDS`.
         time: The seconds of the average device by each of `TIME_CAUSES`. They add up to the step.
         pieces: The times of each piece, in order.
+        tokens_per_second: For the whole cluster. `None` if the batch has no table of token ids.
+        parts: The largest parts of the fullest stage's "working" bytes, and of the seconds of
+            "other operations". Alternatives have none.
+        links: For each degree above 1, where its devices lie: "within a host", "across hosts",
+            or the same of slices.
     """
 
     step_seconds: float
@@ -66,3 +71,8 @@ class Estimate:
     memory: tuple[Mapping[str, int], ...] = dataclasses.field(repr=False, hash=False)
     time: Mapping[str, float] = dataclasses.field(repr=False, hash=False)
     pieces: tuple[PieceTime, ...] = dataclasses.field(repr=False)
+    tokens_per_second: float | None = None
+    parts: Mapping[str, Mapping[str, float]] = dataclasses.field(
+        default_factory=dict, repr=False, hash=False
+    )
+    links: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)

@@ -66,15 +66,13 @@ def to_json(report: Report) -> dict[str, Any]:
 
 
 def _migrated(data: Any, version: int) -> Any:
-    """Settings that a file's writer did not know get their defaults. The schema finds faults."""
-    if not isinstance(data, dict):
+    """Format 1 lacks some settings. The schema finds any faults."""
+    if version == FORMAT or not isinstance(data, dict):
         return data
     if isinstance(others := data.get("alternatives"), list):
         data = data | {"alternatives": [_migrated(other, version) for other in others]}
-    degrees = {"context": 1, "shard_group": None, "expert": 1}
-    if degrees.keys().isdisjoint(data):  # Format 2 began without these.
-        data = degrees | data
-    return {"fuse": True, **data} if version == 1 else data
+    added = {"fuse": True, "context": 1, "shard_group": None, "expert": 1, "remat_layers": None}
+    return added | data
 
 
 def _plain(value: Any) -> Any:
@@ -86,6 +84,7 @@ def _plain(value: Any) -> Any:
             # Their tables of variables would be most of the file.
             "alternatives": [dataclasses.replace(x, variables=()) for x in value.alternatives],
             "fingerprint": value.fingerprint,
+            "parameters": value.parameters,
             "variables": value.variables,
         }
     if isinstance(value, Schedule):

@@ -5,10 +5,12 @@ import functools
 import os
 from typing import Any
 
-from meshwright.plans import file, printing
+from meshwright.plans import file, page, printing
 from meshwright.plans.estimate import Estimate
 from meshwright.plans.report import Report
 from meshwright.plans.settings import Settings, settings_by_name
+from meshwright.text import html
+from meshwright.text.terminal import SharedText
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class Plan(Settings):
             The groups are replicas of each other, as in HSDP. `None` is all of them.
         expert: How many devices of a shard group share out a mixture's experts, under any `shard`.
         remat: What the backward pass recomputes: "none", "selective" or "full".
+        remat_layers: In how many layers it does so: the first ones, of each piece in a pipeline.
+            `None` is all of them.
         sequence_parallel: Whether activations outside the tensor-parallel regions are split too.
         fuse: Whether attention, a linear cross-entropy and routed experts run as kernels where
             they are recognised. If false, the model runs as written.
@@ -85,4 +89,8 @@ class Plan(Settings):
         return Plan.of(file.load(path))
 
     def __str__(self) -> str:
-        return printing.describe(self.report)
+        return SharedText(printing.describe(self.report))
+
+    def _repr_html_(self) -> str:
+        title = html.tag("h1", f"Plan for {self.devices:,} device{'s' * (self.devices > 1)}")
+        return html.fragment([title, *page.body(self.report)])

@@ -1,33 +1,15 @@
 """A plan's printed report: settings, estimate, variables and the next best plans."""
 
-import dataclasses
 import itertools
 import re
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from meshwright.plans.estimate import MEMORY_KINDS, Estimate, label
 from meshwright.plans.report import Holding, Report
 from meshwright.plans.settings import Settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Rows under their headings, for a terminal or a page. See `table` for the counts."""
-
-    title: str
-    rows: Sequence[Sequence[str]]
-    right: int = 0
-    remarks: int = 0
-
-    def __str__(self) -> str:
-        lines = table(self.rows, self.right, self.remarks)
-        return "\n".join([self.title, *(f"  {line}" for line in lines)])
-
-
-# A plan with more variables than this shows layers that are alike as one.
-_LISTED_SINGLY = 72
+from meshwright.text.figures import human_bytes, human_count, human_number, human_seconds
+from meshwright.text.terminal import Table, wrapped
 
 
 def describe(report: Report) -> str:
@@ -35,13 +17,12 @@ def describe(report: Report) -> str:
     plan, estimate = report.settings, report.estimate
     settings = ", ".join(f"{name}={value}" for name, value in settings_of(plan).items())
     head = [f"Plan for {plan.devices} device{'s' * (plan.devices > 1)}: {settings}"]
-    if names := common_names(plan):
-        head.append("Known as: " + ", ".join(names))
+    head += [f"{name}: {text}" for name, text in facts(report).items()]
     tables = []
     if estimate is not None:
         figures = headline(estimate).items()
         head.append("Estimate: " + ", ".join(f"{name} {value}" for name, value in figures))
-        tables += [memory_table(estimate), time_table(estimate)]
+        tables += [memory_table(estimate), time_table(estimate), *parts_tables(estimate)]
     tables += [variables_table(report)] if report.variables else []
     parts = ["\n".join(map(wrapped, head)), *map(str, tables)]
     others = alternatives_table(report)
@@ -52,10 +33,27 @@ def describe(report: Report) -> str:
     return "\n\n".join(parts)
 
 
+def facts(report: Report) -> dict[str, str]:
+    """Those that are known of: the field's names for it, the parameters, and where the axes lie."""
+    found = {"Known as": ", ".join(common_names(report.settings))}
+    if report.parameters is not None:
+        trained, frozen = map(human_count, (report.parameters.trained, report.parameters.frozen))
+        found["Parameters"] = f"{trained} trained, {frozen} frozen"
+    if report.estimate is not None:
+        links = report.estimate.links
+        found["Devices"] = "; ".join(
+            f"{', '.join(axis for axis in links if links[axis] == where)} {where}"
+            for where in dict.fromkeys(links.values())
+        )
+    return {name: text for name, text in found.items() if text}
+
+
 def settings_of(plan: Settings) -> dict[str, str]:
     """The settings that matter in this plan, as text."""
     names = ["data", "tensor", "stages", "microbatches", "shard", "remat", "fuse"]
     names[1:1] = [name for name in ("context", "expert") if getattr(plan, name) > 1]
+    if plan.remat_layers and plan.remat != "none":
+        names.insert(-1, "remat_layers")
     names += ["schedule", "chunks"] if plan.stages * plan.chunks > 1 else []
     optional = ("regather", "shard_group", "sequence_parallel", "cuts")
     names += [name for name in optional if getattr(plan, name)]
@@ -67,25 +65,30 @@ def common_names(plan: Settings) -> list[str]:
     pool = plan.data * plan.context
     group = plan.shard_group or pool
     sharded = plan.shard if group > 1 else "none"
+    schedule = _setting(plan.schedule) if plan.stages > 1 else None
     applies = {
+        "data parallelism": plan.data > 1 and sharded == "none",
         "ZeRO-1": sharded == "optimizer",
         "FSDP (ZeRO-3)": sharded == "weights" and plan.regather,
         "HSDP": sharded != "none" and group < pool,
+        "tensor parallelism": plan.tensor > 1,
+        "sequence parallelism": plan.tensor > 1 and plan.sequence_parallel,
         "context parallelism": plan.context > 1,
         "expert parallelism": plan.expert > 1,
-        "ZB-H1": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble",
-        "ZB-V": plan.stages > 1 and _setting(plan.schedule) == "zero-bubble-v",
+        "pipeline parallelism": plan.stages > 1,
+        "ZB-H1": schedule == "zero-bubble",
+        "ZB-V": schedule == "zero-bubble-v",
+        "activation checkpointing": plan.remat != "none",
     }
     return [name for name in applies if applies[name]]
 
 
 def headline(estimate: Estimate) -> dict[str, str]:
     """An estimate's main figures, as text."""
-    figures = {
-        "step time": human_seconds(estimate.step_seconds),
-        "MFU": f"{estimate.mfu:.1%}",
-        "peak memory": human_bytes(estimate.peak_bytes),
-    }
+    figures = {"step time": human_seconds(estimate.step_seconds)}
+    if estimate.tokens_per_second is not None:
+        figures["tokens a second"] = human_number(estimate.tokens_per_second)
+    figures |= {"MFU": f"{estimate.mfu:.1%}", "peak memory": human_bytes(estimate.peak_bytes)}
     return figures | ({"bubble": f"{estimate.bubble:.1%}"} if estimate.bubble >= 0.0005 else {})
 
 
@@ -110,13 +113,30 @@ def time_table(estimate: Estimate) -> Table:
     return Table("Time in each step", [["cause", "time", "share"], *rows], 2)
 
 
+def parts_tables(estimate: Estimate) -> list[Table]:
+    """What the two entries that say least are mostly made of."""
+    entries = {
+        "working": ("working memory", "bytes", human_bytes),
+        "other operations": ("other operations", "time", human_seconds),
+    }
+    return [
+        Table(
+            f"Largest parts of {title}",
+            [["part", unit], *([name, shown(amount)] for name, amount in parts.items())],
+            1,
+        )
+        for key, (title, unit, shown) in entries.items()
+        if (parts := estimate.parts.get(key))
+    ]
+
+
 def variables_table(report: Report) -> Table:
     """Each variable's layout and stage, with its bytes and its optimizer state's on a device."""
     holdings, stages = report.variables, report.settings.stages
     groups: dict[tuple[Any, ...], list[Holding]] = {}
     for item in holdings:
-        alike = re.sub(r"\d+", "*", item.path) if len(holdings) > _LISTED_SINGLY else item.path
-        groups.setdefault((alike, item.shape, item.dtype, item.layout), []).append(item)
+        alike = re.sub(r"\d+", "*", item.path), item.shape, item.dtype, item.layout, item.slot_bytes
+        groups.setdefault(alike, []).append(item)
     rows = [["variable", "shape", "type", "layout", "stage", "on a device", "optimizer state"]]
     for members in groups.values():
         first, name = members[0], _pattern([item.path for item in members])
@@ -146,59 +166,8 @@ def alternatives_table(report: Report) -> Table:
     return Table("Next best plans", rows, right=2, remarks=1)
 
 
-def human_seconds(seconds: float) -> str:
-    """A time to three figures.
-
-    >>> human_seconds(12.345), human_seconds(0.00042)
-    ('12.3 s', '420 us')
-    """
-    seconds = float(f"{seconds:.3g}")
-    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
-    return f"{seconds / size:g} {unit}"
-
-
-def printable(text: str) -> str:
-    """`text` with escapes for the characters that a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def human_bytes(count: float) -> str:
-    """A number of bytes in binary units.
-
-    >>> human_bytes(512), human_bytes(3 * 2**20)
-    ('512 B', '3.0 MiB')
-    """
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
-    return f"{count / 1024**power:.{1 if power else 0}f} {unit}"
-
-
-def table(rows: Sequence[Sequence[str]], right: int = 0, remarks: int = 0) -> list[str]:
-    """Rows as aligned lines. Before the last `remarks` columns, `right` are aligned right."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if 0 < len(row) - remarks - i <= right else cell.ljust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-
-
 def _setting(value: Any) -> str:
     return str(list(value) if isinstance(value, tuple) else getattr(value, "name", value))
-
-
-def wrapped(text: str) -> str:
-    """A paragraph as lines for a terminal."""
-    return textwrap.fill(
-        printable(" ".join(text.split())),
-        100,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
 
 
 def _differences(plan: Settings, other: Settings) -> str:
@@ -207,7 +176,8 @@ def _differences(plan: Settings, other: Settings) -> str:
     absent = (name for name in mine if name not in (*theirs, "schedule", "chunks"))
     named = {**theirs, **{name: _setting(getattr(other, name)) for name in absent}}
     found = [f"{k}={v}" for k, v in named.items() if k != "cuts" and mine.get(k) != v]
-    found += [f"[{name}]" for name in common_names(other) if name not in common_names(plan)]
+    new = (name for name in common_names(other) if name not in common_names(plan))
+    found += [f"[{name}]" for name in new if name[0].isupper()]  # The others add nothing here.
     return " ".join(found) or ("cuts" if plan.cuts != other.cuts else "layouts")
 
 

@@ -21,6 +21,14 @@ class Holding:
 
 
 @dataclasses.dataclass(frozen=True)
+class Parameters:
+    """The counts of a model's parameters. State, such as running statistics, is in neither."""
+
+    trained: int
+    frozen: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Report:
     """What the planner found out about `settings`, and what it chose them for.
 
@@ -37,6 +45,7 @@ class Report:
     variables: tuple[Holding, ...] = ()
     alternatives: tuple["Report", ...] = ()
     fingerprint: str | None = None
+    parameters: Parameters | None = None
     device_ids: tuple[int, ...] = ()
     pinned: frozenset[str] = frozenset(SETTINGS)
 
@@ -50,6 +59,7 @@ class Report:
             settings,
             notes=(note,) if self.estimate else (),
             fingerprint=self.fingerprint,
+            parameters=self.parameters,
             device_ids=self.device_ids,
             pinned=self.pinned.union(changed),
         )

@@ -10,13 +10,18 @@ import pydantic
 
 from meshwright.errors import Error, nearest
 from meshwright.plans.estimate import Estimate, PieceTime
-from meshwright.plans.report import Holding, Report
+from meshwright.plans.report import Holding, Parameters, Report
 from meshwright.plans.settings import Settings, settings_by_name
 from meshwright.schedules import Schedule
 
 # Of devices, and of the passes of a micro-batch through a piece in one step.
 _MAX_COUNT = 2**20
-_RECORDS = {"estimate": Estimate, "pieces": PieceTime, "variables": Holding}
+_RECORDS = {
+    "estimate": Estimate,
+    "pieces": PieceTime,
+    "variables": Holding,
+    "parameters": Parameters,
+}
 _WANTED = {
     "int_type": "a whole number that is not negative",
     "string_type": "text",
@@ -42,6 +47,7 @@ class _Stored(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     shard_group: int | None
     expert: int
     remat: str
+    remat_layers: int | None
     sequence_parallel: bool
     fuse: bool
     cuts: tuple[str, ...]
@@ -49,6 +55,7 @@ class _Stored(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=Fal
     fingerprint: str | None
     notes: tuple[str, ...] = ()
     estimate: Estimate | None = None
+    parameters: Parameters | None = None
     variables: tuple[Holding, ...] = ()
     alternatives: tuple["_Stored", ...] = ()
 
@@ -77,7 +84,13 @@ def _report(stored: _Stored) -> Report:
             raise Error(f"It puts '{held.path}' on a stage that the plan lacks.")
     others = tuple(map(_report, stored.alternatives))
     return Report(
-        settings, stored.notes, stored.estimate, stored.variables, others, stored.fingerprint
+        settings,
+        stored.notes,
+        stored.estimate,
+        stored.variables,
+        others,
+        stored.fingerprint,
+        stored.parameters,
     )
 
 

@@ -1,11 +1,13 @@
 """A plan's settings, each checked by itself. They are cheap to make, compare and hash."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from meshwright import schedules
 from meshwright.errors import Error, listing, whole_number
 from meshwright.schedules import Schedule
 from meshwright.sharding.axes import axis_sizes
@@ -34,6 +36,7 @@ class Settings:
     shard_group: int | None = None
     expert: int = 1
     remat: str = "none"
+    remat_layers: int | None = None
     sequence_parallel: bool = False
     fuse: bool = True
     cuts: Sequence[str] = ()
@@ -58,6 +61,24 @@ class Settings:
 SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
 
 
+def schedule_of(plan: Settings, count: int) -> schedules.Schedule:
+    """A plan's schedule, checked, for the first `count` of its micro-batches."""
+    given = plan.schedule
+    if isinstance(given, str):
+        return _built(given, plan.stages, count, plan.chunks)
+    for name in ("stages", "chunks", "microbatches"):
+        if getattr(given, name) != getattr(plan, name):
+            raise Error(
+                f"The schedule is for {name}={getattr(given, name)}, and the plan has "
+                f"{name}={getattr(plan, name)}. Build it for the plan's, or leave {name} unpinned."
+            )
+    schedules.validate(given)
+    return given.first(count)
+
+
+_built = functools.lru_cache(maxsize=64)(schedules.build)
+
+
 def settings_by_name(holder: object) -> dict[str, Any]:
     """The attributes of `holder` that are settings."""
     return {name: getattr(holder, name) for name in SETTINGS}
@@ -70,6 +91,10 @@ def check_setting(name: str, value: object) -> Any:
 
 def _count(name: str, value: object) -> int:
     return value if type(value) is int and value > 0 else whole_number(name, value)
+
+
+def _optional_count(name: str, value: object) -> int | None:
+    return None if value is None else _count(name, value)
 
 
 def _choice(name: str, value: object) -> str:
@@ -106,7 +131,7 @@ def _layouts(name: str, value: Any) -> LayoutMap:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(SETTINGS, _count),
     **dict.fromkeys(CHOICES, _choice),
-    "shard_group": lambda name, value: None if value is None else _count(name, value),
+    **dict.fromkeys(("shard_group", "remat_layers"), _optional_count),
     "regather": _switch,
     "sequence_parallel": _switch,
     "fuse": _switch,

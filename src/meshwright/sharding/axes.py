@@ -87,6 +87,14 @@ class Role:
         last = max((i for i, (a, n) in enumerate(sizes) if a in self.names and n > 1), default=0)
         return math.prod(n for _, n in sizes[last + 1 :])
 
+    def span(self, mesh: Axes) -> int:
+        """The size of the blocks of neighbours in which each group of those devices lies."""
+        sizes = list(_sizes(mesh).items())
+        first = min(
+            (i for i, (a, n) in enumerate(sizes) if a in self.names and n > 1), default=None
+        )
+        return 1 if first is None else math.prod(n for _, n in sizes[first:])
+
     def index(self, mesh: Axes, device: Any) -> Any:
         """The place along these axes of the device that has this number in the pool."""
         if self.size(mesh) == POOL.size(mesh):

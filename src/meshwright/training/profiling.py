@@ -12,7 +12,7 @@ import jax
 
 from meshwright.errors import Error
 from meshwright.plans.plan import Plan
-from meshwright.plans.printing import human_seconds
+from meshwright.text.figures import human_seconds
 from meshwright.training.fit import fit
 from meshwright.training.job import Job
 from meshwright.training.loop import Options, Record

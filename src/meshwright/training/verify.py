@@ -17,8 +17,8 @@ from meshwright.ir.ops.record import Kind
 from meshwright.ir.ops.table import record_of
 from meshwright.planner import search
 from meshwright.plans.plan import Plan
-from meshwright.plans.printing import table
 from meshwright.task import Task, traced
+from meshwright.text.terminal import table
 from meshwright.training.job import Job
 from meshwright.training.oracle import Oracle
 

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshwright.ir.experts import BY_ROW, Role
+from meshwright.kernels.arrays import zeros_after
+from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.expert.grouped import (
     Arrays,
     Gradients,
@@ -20,7 +22,6 @@ from meshwright.parallel.expert.grouped import (
     added,
     listed,
     taken,
-    zeros_after,
 )
 
 
@@ -53,7 +54,9 @@ class Routed:
 
         result = self.grouped.expert.result
         total, residuals = run(
-            0, zeros_after(active, result.update(shape=(len(active), *result.shape[1:]))), keep
+            0,
+            zeros_after(active, result.update(shape=(len(active), *result.shape[1:])), wide),
+            keep,
         )
         total = lax.fori_loop(1, count, lambda number, total: run(number, total)[0], total)
         return total.astype(result.dtype), residuals
@@ -77,7 +80,7 @@ class Routed:
                 for i in sums.keys() - own
             }
 
-        zeros = zeros_after(cotangent, {i: operands[i] for i in grouped.wrt})
+        zeros = zeros_after(cotangent, {i: operands[i] for i in grouped.wrt}, wide)
         sums = run(0, zeros, residuals)
         found: Gradients = lax.fori_loop(1, count, run, sums)
         return found

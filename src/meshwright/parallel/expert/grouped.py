@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from meshwright.ir.experts import BY_ROW, Role
+from meshwright.kernels.arrays import zeros_after
 from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.expert.dispatch import Dispatch
 
@@ -49,12 +49,6 @@ def taken(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array.at[rows].get(mode="fill", fill_value=0)
 
 
-def zeros_after(anchor: jax.Array, like: Any, dtype: Callable[[Any], Any] = wide) -> Any:
-    """A tree of zeros that XLA makes only once it has `anchor`, and not for all layers at once."""
-    zero, _ = lax.optimization_barrier((jnp.zeros((), np.int8), anchor))
-    return jax.tree.map(lambda x: jnp.broadcast_to(zero.astype(dtype(x.dtype)), x.shape), like)
-
-
 def added(total: jax.Array, index: Any, terms: jax.Array) -> jax.Array:
     return total.at[index].add(terms.astype(total.dtype), mode="drop")
 
@@ -82,9 +76,9 @@ class Grouped:
             stored = [lax.dynamic_update_index_in_dim(x, new, at, 0) for x, new in pairs]
             return added(total, rows, found), stored
 
-        total = zeros_after(active, result.update(shape=(len(active), *result.shape[1:])))
+        total = zeros_after(active, result.update(shape=(len(active), *result.shape[1:])), wide)
         stacks = [x.update(shape=(kept, *x.shape)) for x in self.expert.residuals if keep]
-        stored = zeros_after(active, stacks, lambda dtype: dtype)
+        stored = zeros_after(active, stacks)
         total, stored = lax.fori_loop(
             0, count, lambda i, x: step(count - 1 - i, x), (total, stored)
         )
@@ -117,7 +111,7 @@ class Grouped:
             new = self.expert.backward(parts, residuals, taken(cotangent, rows))
             return {i: _added(self.roles[i], x, expert, rows, new[i]) for i, x in sums.items()}
 
-        zeros = zeros_after(cotangent, {i: operands[i] for i in self.wrt if i not in sums})
+        zeros = zeros_after(cotangent, {i: operands[i] for i in self.wrt if i not in sums}, wide)
         found: Gradients = lax.fori_loop(0, count, step, zeros | sums)
         return found
 

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from meshwright.errors import Error, listing, nearest
 from meshwright.ir.extract import narrow_scan
 from meshwright.ir.graph import Graph, Op, Value, unique
-from meshwright.ir.layers import Backbone, rematerialize
+from meshwright.ir.layers import Backbone
 from meshwright.ir.loss import LossGraph
+from meshwright.ir.remat import rematerialize
 from meshwright.ir.slicing import Spans, in_parts
 from meshwright.ir.stacks import Stack, stacks_of
 
@@ -109,11 +110,14 @@ class Partition:
             last = readers[part] = readers[part] or last[:1]
         return readers
 
-    def pieces(self, loss: LossGraph, graph: Graph, remat: str = "none") -> list[Piece]:
+    def pieces(
+        self, loss: LossGraph, graph: Graph, remat: str = "none", layers: int | None = None
+    ) -> list[Piece]:
         """Cut `loss.graph`, or a graph that takes its inputs first and gives its state last."""
         backbone = _backbone(loss, graph, self.spans)
         if remat != "none":
-            backbone = dataclasses.replace(backbone, graph=rematerialize(backbone, remat))
+            graph = rematerialize(backbone, remat, layers, self._starts(backbone, check=False))
+            backbone = dataclasses.replace(backbone, graph=graph)
         parts = dict(zip(backbone.graph.inputs, self.parts, strict=False))
         state = self._state(loss, backbone.graph)
         return _Cutter(backbone, parts, self._starts(backbone, check=False), state).pieces()

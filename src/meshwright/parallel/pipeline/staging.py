@@ -8,7 +8,7 @@ from meshwright import schedules
 from meshwright.errors import Error
 from meshwright.ir.slicing import Spans
 from meshwright.parallel.pipeline.pieces import Part, Partition, parts_of
-from meshwright.plans.settings import Settings
+from meshwright.plans.settings import Settings, schedule_of
 from meshwright.sharding.layouts import Shape
 from meshwright.task import TracedTask, per_task
 from meshwright.variables.slots import Slot
@@ -82,26 +82,8 @@ def staging(task: TracedTask, plan: Settings) -> Staging:
 @functools.lru_cache(maxsize=256)
 def placement_of(schedule: str | schedules.Schedule, stages: int, chunks: int) -> tuple[int, ...]:
     """The stage that runs each piece."""
-    built = _built(schedule, stages, 1, chunks) if isinstance(schedule, str) else schedule
+    built = schedules.build(schedule, stages, 1, chunks) if isinstance(schedule, str) else schedule
     return tuple(map(built.stage_of, range(stages * chunks)))
-
-
-def schedule_of(plan: Settings, count: int) -> schedules.Schedule:
-    """A plan's schedule, checked, for the first `count` of its micro-batches."""
-    given = plan.schedule
-    if isinstance(given, str):
-        return _built(given, plan.stages, count, plan.chunks)
-    for name in ("stages", "chunks", "microbatches"):
-        if getattr(given, name) != getattr(plan, name):
-            raise Error(
-                f"The schedule is for {name}={getattr(given, name)}, and the plan has "
-                f"{name}={getattr(plan, name)}. Build it for the plan's, or leave {name} unpinned."
-            )
-    schedules.validate(given)
-    return given.first(count)
-
-
-_built = functools.lru_cache(maxsize=64)(schedules.build)
 
 
 @per_task

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.ir.graph import Op, Value
 from meshwright.ir.interpreter import Apply, apply
-from meshwright.ir.layers import SUMMED
+from meshwright.ir.remat import SUMMED
 from meshwright.sharding.axes import POOL, ROWS, TENSOR
 
 

@@ -1,6 +1,7 @@
 """Step time: kernels, collectives, the pipeline's bubble, the update and dispatch, added up."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,15 +11,10 @@ from meshwright.lowering.step import Step
 from meshwright.planner.estimate.footprint import Footprint, row_share
 from meshwright.planner.estimate.pacing import Pipeline
 from meshwright.planner.estimate.rates import Rates, Ring
+from meshwright.planner.estimate.segments import Array
 from meshwright.planner.estimate.share import COLLECTIVES, Share
 from meshwright.planner.estimate.state import Sizes
-from meshwright.planner.estimate.workload import (
-    AGAIN,
-    BACKWARD,
-    FORWARD,
-    WEIGHTS,
-    Array,
-)
+from meshwright.planner.estimate.workload import AGAIN, BACKWARD, FORWARD, NEEDLESS, WEIGHTS
 from meshwright.plans.estimate import Estimate, PieceTime
 from meshwright.sharding.axes import CONTEXT, EXPERT, POOL, STATE, TENSOR, Role
 
@@ -28,8 +24,13 @@ class _Passes(NamedTuple):
 
     passes: Array
     """Forward, backward and weights."""
+    by_cause: Mapping[str, Array]
     causes: Mapping[str, float]
-    """Their sum over all segments, by cause."""
+    """The sums of those over all segments."""
+
+    @classmethod
+    def of(cls, passes: Array, by_cause: Mapping[str, Array]) -> "_Passes":
+        return cls(passes, by_cause, {cause: float(x.sum()) for cause, x in by_cause.items()})
 
 
 class _Rings(NamedTuple):
@@ -81,7 +82,9 @@ class Estimator:
         )
         seconds = sum(time.values())
         ideal = sum(flops / self.rates.peak(half) for half, flops in self.load.flops.items())
+        ids = self.load.task.example.token_ids
         return Estimate(
+            tokens_per_second=None if ids is None else math.prod(ids.shape) / seconds,
             step_seconds=seconds,
             peak_bytes=max(sum(stage.values()) for stage in memory),
             mfu=min(ideal / (seconds * step.plan.devices), 1.0),
@@ -95,18 +98,28 @@ class Estimator:
         rings, twice = self._rings(step), step.microbatches.two_pass
         expert = rings.expert if self.load.fuse else Ring()
         links = ("tensor", rings.tensor), ("context", rings.context), ("expert", expert)
-        return self._passes(
-            self.footprint.share(step), step.plan.remat, row_share(step), links, twice
-        )
+        plan, part, share = step.plan, self.footprint.share(step), row_share(step)
+        found = self._passes(part, plan.remat, share, links, twice)
+        if plan.remat_layers is None:
+            return found
+        plain = self._passes(part, "none", share, links, twice)
+        starts = self.footprint.state.held(step).starts
+        chosen = self.load.segments.recomputed(plan.remat, plan.remat_layers, starts)
+        by_cause = {k: np.where(chosen, x, plain.by_cause[k]) for k, x in found.by_cause.items()}
+        return _Passes.of(np.where(chosen, found.passes, plain.passes), by_cause)
+
+    def kernel_seconds(self, part: Share, remat: str, share: float) -> tuple[Array, Array]:
+        """For each row of `part.kernels(remat)`: one run's seconds, and whether it is a matmul."""
+        layer = self.load.segments.by_layer(part.activations("none", False))
+        working = (layer[0] + share * layer[1]).max()
+        return self.rates.kernels(part.kernels(remat).columns, share, working)
 
     def _passes_of(
         self, part: Share, remat: str, share: float, links: Sequence[tuple[str, Ring]], twice: bool
     ) -> _Passes:
         """With `twice`, a first forward pass counts as recomputation."""
-        layer = self.load.by_layer(part.activations("none", False))
-        working = (layer[0] + share * layer[1]).max()
-        kernels = part.kernels(remat)
-        seconds, is_matmul = self.rates.kernels(kernels.columns, share, working)
+        kernels, traits = part.kernels(remat), self.rates.traits
+        seconds, is_matmul = self.kernel_seconds(part, remat, share)
         matmuls, others = kernels.total(seconds * is_matmul), kernels.total(seconds * ~is_matmul)
         traffic = {f"{axis} traffic": np.zeros_like(matmuls) for axis, _ in links}
         for axis, ring in ((axis, ring) for axis, ring in links if ring.devices > 1):
@@ -116,22 +129,29 @@ class Estimator:
             exchanged = ring.latency + ring.exchange * nbytes / ring.devices
             is_exchange = kinds == COLLECTIVES.index("all_to_all")
             each = np.where(is_exchange, exchanged, rounds * ring.gather(nbytes))
-            traffic[f"{axis} traffic"] = collectives.total(each)
+            table = collectives.total(each)
+            if axis != "expert":  # Only the matmuls of its own phase can hide a collective.
+                shares = np.where(rounds == 1, traits.overlap, traits.sum_overlap)
+                room = matmuls.sum(1) / np.maximum(table.sum(1), 1e-30)
+                table -= collectives.total(each * shares) * np.minimum(room, 1)[:, None]
+            traffic[f"{axis} traffic"] = table
         for table in (matmuls, others, *traffic.values()):
-            table[AGAIN] += twice * table[FORWARD]
+            table[AGAIN] += twice * table[FORWARD] + traits.replayed * table[NEEDLESS]
+            table[NEEDLESS] = 0
         each = matmuls + others + sum(traffic.values())
         causes = {
-            "products": matmuls[:AGAIN].sum(),
-            "other operations": others[:AGAIN].sum(),
-            "recomputation": (matmuls + others)[AGAIN].sum(),
-            **{cause: table.sum() for cause, table in traffic.items()},
+            "products": matmuls[:AGAIN].sum(0),
+            "other operations": others[:AGAIN].sum(0),
+            "recomputation": (matmuls + others)[AGAIN],
+            **{cause: table.sum(0) for cause, table in traffic.items()},
         }
         passes = np.array([each[FORWARD], each[BACKWARD] + each[AGAIN], each[WEIGHTS]])
-        return _Passes(passes, {cause: float(x) for cause, x in causes.items()})
+        return _Passes.of(passes, causes)
 
     def _piece_times(self, step: Step) -> tuple[Array, Array]:
         """Each piece's forward, backward and weights seconds, and each cut's transfer."""
-        plan, (starts, sizes, *_) = step.plan, self.footprint.state.held(step)
+        plan, held = step.plan, self.footprint.state.held(step)
+        starts, sizes = held.starts, held.pieces
         passes = np.add.reduceat(self._passes_for(step).passes, starts, -1)
         passes[:2] += self._traffic_in_passes(step, sizes, passes)
         passes[2] += self._adding_up(step, sizes)
@@ -144,7 +164,7 @@ class Estimator:
         """A micro-batch's gradients are read, and added to the sums in place."""
         moved = 2 * sizes.sums + np.minimum(sizes.fresh, sizes.sums)
         loops = step.microbatches.count > 1 or step.staging.pipelined
-        return np.asarray(moved * loops / self.rates.bandwidth)
+        return np.asarray(moved * loops * self.rates.traits.accumulation / self.rates.bandwidth)
 
     def _rings(self, step: Step) -> _Rings:
         return self._rings_for(tuple(step.sharding.axes.items()))
@@ -186,7 +206,11 @@ class Estimator:
             reduce += 2 * self._rings(step).across.gather(sizes.reduced, messages)
         traffic = np.array([gather, gather * (1 + step.microbatches.two_pass) + reduce])
         work = np.array([passes[0], passes[1] + passes[2]])
-        return np.asarray(traffic - self.rates.traits.overlap * np.minimum(traffic, work))
+        return np.asarray(traffic - self._overlap(step) * np.minimum(traffic, work))
+
+    def _overlap(self, step: Step) -> float:
+        traits = self.rates.traits
+        return traits.network_overlap if self._rings(step).state.crosses else traits.overlap
 
     def _messages(self, sizes: Sizes) -> Array:
         """Compilers for accelerators combine small collectives. That for CPUs does not."""
@@ -196,7 +220,8 @@ class Estimator:
 
     def _closing(self, step: Step, backward: Array) -> tuple[float, float, float]:
         """The seconds after the last backward pass: data traffic, tied weights, and the update."""
-        _, _, own, copies, _, by_piece = self.footprint.state.held(step)
+        held = self.footprint.state.held(step)
+        own, copies, by_piece = held.stages, held.copies, held.experts
         experts, messages = (
             Sizes(*Pipeline.of(step).by_stage(np.array(by_piece))),
             self._messages(own),
@@ -205,11 +230,11 @@ class Estimator:
         rounds, unreduced = 2 if step.plan.shard == "none" else 1, own.unreduced + copies.unreduced
         calls = messages * (rounds == 1) + 1
         reduce = rounds * self._in_group(step, unreduced, experts.unreduced, calls)
-        if step.microbatches.manual:
-            reduce += 2 * self._rings(step).across.gather(own.reduced + copies.reduced, messages)
         gather = self._in_group(step, own.shared, experts.shared, messages)
         if step.microbatches.count == step.plan.stages == 1:  # Nothing overlaps the end of a loop.
-            reduce = reduce - self.rates.traits.overlap * np.minimum(reduce, backward)
+            reduce = reduce - self._overlap(step) * np.minimum(reduce, backward)
+        if step.microbatches.manual:
+            reduce += 2 * self._rings(step).across.gather(own.reduced + copies.reduced, messages)
         crosses = np.array(self.rates.devices > self.rates.host_devices)
         tied = self.rates.send(copies.weights + copies.reduced, crosses) * (copies.weights > 0)
         # The sums start as zeros, and are read for their norm and for the update.

@@ -1,4 +1,4 @@
-"""Peak memory on each stage: weights, gradients, optimizer state and residuals in flight."""
+"""Peak memory on each stage: what is live as the backward pass runs each layer, at its worst."""
 
 import functools
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ import numpy as np
 from meshwright.lowering.step import Step
 from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY
 from meshwright.planner.estimate.pacing import Pipeline, by_stage
+from meshwright.planner.estimate.segments import Array
 from meshwright.planner.estimate.share import Share
-from meshwright.planner.estimate.state import StateBytes
-from meshwright.planner.estimate.workload import Array, Workload
+from meshwright.planner.estimate.state import Held, StateBytes
+from meshwright.planner.estimate.workload import Workload
 
-# A tile's scores, and their gradient.
-_LIVE_TILES = 2
+# A tile's scores, and their gradient. Attention's tiles also have their weights and a mask.
+_LIVE_TILES = {CROSS_ENTROPY: 2, ATTENTION: 3.5}
 
 
 class Activations(NamedTuple):
@@ -22,10 +23,23 @@ class Activations(NamedTuple):
 
     residuals: Array
     """What each piece saves for its backward pass."""
-    working: Array
-    """By each stage, while it runs a layer."""
     handed: Array
     """By each stage, if it puts off the weights' gradients."""
+    freed: Array
+    """For each segment, the residuals that are gone by the time its backward pass runs."""
+    working: dict[str, Array]
+    """For each segment, the temporaries of that pass."""
+
+
+class _Moments(NamedTuple):
+    """For each segment, what is live during its backward pass besides the state and residuals."""
+
+    working: dict[str, Array]
+    gathered: Array
+    absent: Array
+    """The gradients that do not exist yet."""
+    freed: Array
+    total: Array
 
 
 class Footprint:
@@ -33,76 +47,153 @@ class Footprint:
 
     def __init__(self, load: Workload) -> None:
         self.load, self.state = load, StateBytes(load)
-        self._amounts, self._tiles = functools.cache(self._amounts_of), functools.cache(_tiles_of)
         self._activations = functools.cache(self._activations_of)
         self._share = functools.cache(functools.partial(Share, load))
+        self._weights = functools.cache(self._weights_of)
+        self._batch = sum(value.nbytes for value in load.loss.leaves)
 
     def share(self, step: Step) -> Share:
         return self._share(step.tensor, step.plan.context)
 
     def activations(self, step: Step) -> Activations:
-        share, starts = self.share(step), self.state.held(step).starts
-        placement = step.staging.placement
-        return self._activations(share, step.plan.remat, starts, placement, row_share(step))
-
-    def _activations_of(
-        self, share: Share, remat: str, starts: Sequence[int], placement: Sequence[int], rows: float
-    ) -> Activations:
-        amounts = self._amounts(share, remat, starts, placement)
-        residuals, working, handed = (fixed + rows * scaled for fixed, scaled in amounts)
-
-        def tiles(kind: str) -> Array:
-            limit, *own = self._tiles(kind, share, starts, placement)
-            scores, gradients = own[0] + rows * own[1], own[2] + rows * own[3]
-            return np.asarray(_LIVE_TILES * np.minimum(limit, scores) + gradients)
-
-        # No layer runs beside the loss.
-        working = np.maximum(working + tiles(ATTENTION), tiles(CROSS_ENTROPY))
-        return Activations(residuals, working, handed)
+        plan, starts = step.plan, self.state.held(step).starts
+        remat = plan.remat, plan.remat_layers
+        return self._activations(
+            self.share(step), *remat, starts, step.staging.placement, row_share(step)
+        )
 
     def rough_peak(self, step: Step) -> float:
         """The bytes on the fullest stage, with a formula for the micro-batches in flight."""
         in_flight = Pipeline.of(step).rough_held(self.activations(step).residuals)
-        return float(np.sum([*self.by_kind(step, in_flight).values()], 0).max())
+        held, total = self.state.held(step), self._moments(step).total
+        worst = by_stage(
+            np.maximum.reduceat(total, held.starts), step.staging.placement, np.maximum
+        )
+        return float((sum(self._lasting(step, in_flight).values()) + worst).max())
 
     def by_kind(self, step: Step, in_flight: Array) -> dict[str, Array]:
-        """Each stage's bytes, given those that its micro-batches in flight keep."""
-        _, _, own, copies, layer, _ = self.state.held(step)
-        _, working, handed = self.activations(step)
-        count, stage = step.microbatches.count, np.arange(step.plan.stages)
+        """Each stage's bytes at its peak, given those that its micro-batches in flight keep."""
+        kinds, moments, at = self._lasting(step, in_flight), self._moments(step), self._worst(step)
+        # The activations are given at their most, less only what no gradients have replaced.
+        gradients = kinds["gradients"] - moments.absent[at]
+        replaced = np.minimum(gradients, moments.freed[at])
+        kinds["gradients"] = gradients - replaced
+        kinds["activations"] = kinds["activations"] - moments.freed[at] + replaced
+        working = np.sum([each[at] for each in moments.working.values()], 0)
+        return kinds | {"gathered": moments.gathered[at] + kinds["gathered"], "working": working}
+
+    def working(self, step: Step, stage: int) -> dict[str, float]:
+        """The parts of a stage's temporaries at its peak."""
+        at, chain = self._worst(step)[stage], self.load.chain
+        layer = chain.segments[max(i for i in chain.layers if i <= at)].name or "the first layer"
+        parts = self._moments(step).working.items()
+        return {name.format(layer): float(each[at]) for name, each in parts}
+
+    def _worst(self, step: Step) -> Array:
+        """For each stage, the segment in whose backward pass the most is live."""
+        total, starts = self._moments(step).total, self.state.held(step).starts
+        found = [
+            max(range(a, max(b, a + 1)), key=total.__getitem__)
+            for a, b in zip(starts, [*starts[1:], len(total)], strict=True)
+        ]
+        pieces = list(zip(found, step.staging.placement, strict=True))
+        own = ([at for at, where in pieces if where == stage] for stage in range(step.plan.stages))
+        return np.array([max(each, key=total.__getitem__) for each in own])
+
+    def _lasting(self, step: Step, in_flight: Array) -> dict[str, Array]:
+        held, plan = self.state.held(step), step.plan
+        own, copies, stage = held.stages, held.copies, np.arange(plan.stages)
         if Pipeline.of(step).splits:
-            in_flight = in_flight + handed * np.minimum(stage + 1, count)
-        # One layer is in use while the next is gathered.
-        regathered = np.minimum(2 * layer.regathered, own.regathered + copies.regathered)
-        working = working + np.maximum(layer.fresh * (count > 1), layer.scattered)
-        if step.microbatches.two_pass:  # The last stage runs the tail, for all rows at once.
-            results, tail = np.outer(self.load.tail, stage == step.staging.placement[-1])
-            working = np.maximum(working, tail / step.plan.data) + results
+            waiting = np.minimum(stage + 1, step.microbatches.count)
+            in_flight = in_flight + self.activations(step).handed * waiting
+        # The batch, and the same dealt into micro-batches.
+        batch = self._batch / plan.data * (1 + self._loops(step)) * (stage == 0)
         return {
             "weights": own.weights + copies.weights,
             "gradients": own.sums + copies.sums,
             "slots": own.slots + self.state.loose * (stage == 0),
-            "activations": in_flight,
-            "gathered": own.copies + copies.copies + regathered,
-            "working": working,
+            "activations": in_flight + batch,
+            "gathered": own.copies + copies.copies,
         }
 
-    def _amounts_of(
-        self, share: Share, remat: str, starts: Sequence[int], placement: Sequence[int]
-    ) -> Activations:
-        """The same, with an `Amount` in place of each figure."""
-        # A value and its gradient, and all that a recomputed layer keeps while it runs backward.
-        recomputed = self.load.by_layer(share.activations("none", False)) * (remat != "none")
-        working = np.maximum.reduceat(2 * share.largest + recomputed, starts, -1)
-        return Activations(
-            np.add.reduceat(share.activations(remat, len(placement) > 1), starts, -1),
-            by_stage(working, placement, np.maximum),
-            by_stage(np.add.reduceat(share.handed, starts, -1), placement),
+    def _loops(self, step: Step) -> bool:
+        return step.microbatches.count > 1 or step.staging.pipelined
+
+    def _moments(self, step: Step) -> _Moments:
+        own, held, plan = self.activations(step), self.state.held(step), step.plan
+        remat = plan.remat, plan.remat_layers
+        gradients, gathered, absent = self._weights(held, *remat, self._loops(step))
+        working = own.working | {"gradients of the weights in {}": gradients}
+        if step.microbatches.two_pass:  # The last stage runs the tail, for all rows at once.
+            results, tail = self.load.tail
+            last = np.arange(len(absent)) >= held.starts[-1]
+            beyond = np.maximum(tail / plan.data - sum(working.values()), 0)
+            working["the end of the loss, for all rows"] = (beyond + results) * last
+        total = sum(working.values()) + gathered - absent - own.freed
+        return _Moments(working, gathered, absent, own.freed, total)
+
+    def _weights_of(
+        self, held: Held, remat: str, layers: int | None, loops: bool
+    ) -> tuple[Array, Array, Array]:
+        """For each segment: its fresh gradients, the change in copies, and the absent sums."""
+        load, used = self.load, held.used
+        scans = load.segments.runs(held.starts)
+        # A gather runs beside the layer before it, and a scatter beside the one after it.
+        before, after = load.segments.before, load.segments.after
+        gathered = used.regathered + np.maximum(used.regathered[before], used.regathered[after])
+        gradients = used.fresh + used.scattered + used.scattered[after] * ~scans.scanned
+        gradients += used.wide_experts
+        # A scan stacks all its layers' gradients, and one that is split copies its weights too.
+        stacked = np.where(used.regathered > 0, held.last.sums, held.last.fresh)
+        taken = np.where(used.regathered > 0, held.last.weights, held.last.read)
+        splits = remat != "none" and layers is not None
+        gradients += scans.total(stacked + splits * taken) * scans.scanned
+        if loops:
+            return gradients, gathered, np.zeros_like(gathered)
+        # Without a loop, a copy in the compute type is a residual like any other.
+        recast = (
+            held.first.cast * load.segments.recomputed(remat, layers, held.starts) * ~scans.scanned
         )
+        gathered += (
+            load.segments.by_layer(recast) - recast.sum() - scans.later(held.first.cast - recast)
+        )
+        return gradients, gathered, held.last.sums.sum() - scans.later(held.last.sums)
 
+    def _activations_of(
+        self,
+        share: Share,
+        remat: str,
+        layers: int | None,
+        starts: Sequence[int],
+        placement: Sequence[int],
+        rows: float,
+    ) -> Activations:
+        def sized(amount: Array) -> Array:
+            return np.asarray(amount[0] + rows * amount[1])
 
-def _tiles_of(kind: str, share: Share, starts: Sequence[int], placement: Sequence[int]) -> Array:
-    return by_stage(np.maximum.reduceat(share.tiles(kind), starts, -1), placement, np.maximum)
+        load, apart = self.load, len(placement) > 1
+        chosen, whole = (
+            load.segments.recomputed(remat, layers, starts),
+            sized(share.activations("none", False)),
+        )
+        kept = np.where(
+            chosen, sized(share.activations(remat, apart)), sized(share.activations("none", apart))
+        )
+        working = {
+            "activations that {} computes again": load.segments.by_layer(
+                np.maximum(whole - kept, 0)
+            ),
+            "gradients of the activations in {}": sized(share.transients),
+        }
+        for kind, name in ((ATTENTION, "attention"), (CROSS_ENTROPY, "the loss")):
+            limit, *scores = share.tiles(kind)
+            working[f"tiles of {name}"] = _LIVE_TILES[kind] * np.minimum(
+                limit, sized(np.array(scores))
+            )
+        handed = by_stage(np.add.reduceat(sized(share.handed), starts), placement)
+        # A piece's residuals are its program's arguments, and last as long as that runs.
+        freed = load.segments.runs(starts).later(kept) * (not apart)
+        return Activations(np.add.reduceat(kept, starts), handed, freed, working)
 
 
 def row_share(step: Step) -> float:

@@ -39,6 +39,8 @@ class Work:
     """The activations among its inputs that get a gradient."""
     weights: int = 0
     """How many of its other inputs get one."""
+    transients: tuple[Value, ...] = ()
+    """Its kernel's backward pass holds an array like each of these at once."""
     within: Op | None = None
     """The fused operation that it is part of."""
     computed: float = 1
@@ -136,7 +138,10 @@ class _Fusion:
         steps = op.params["length"] if op.name == "scan" else 1
         found = _Fusion(inner, data, {}, span, times * steps).works()
         if op.name == EXPERTS:
-            return (dataclasses.replace(work, computed=COMPUTED) for work in found)
+            return (
+                dataclasses.replace(work, computed=COMPUTED, transients=work.transients[:1])
+                for work in found
+            )
         return found
 
     def _kernel(self, op: Op, span: range, times: float) -> Iterator[Work]:
@@ -171,7 +176,9 @@ class _Fusion:
         elements = flops(op) * (_SLOW_OPERATIONS if record_of(op).slow else 1)
         moved = (*read, *again, *written)
         kernel = (id(self), level)
-        return Work(op, kernel, span, times, 0, elements, 0, moved, gradients, int(bool(reached)))
+        held = (*gradients, *again, *written, *written) if reached else ()
+        amounts = 0, elements, 0
+        return Work(op, kernel, span, times, *amounts, moved, gradients, int(bool(reached)), held)
 
     def _first(self, value: Value, level: int, passes: int) -> bool:
         new = (value, level, passes) not in self._seen
@@ -184,7 +191,9 @@ class _Fusion:
         gradients = tuple(value for value in reached if value in self._active)
         amounts = (matmuls, flops(op) - matmuls, 0)
         weights = len(reached) - len(gradients)
-        return Work(op, (id(self), ~index), span, times, *amounts, moved, gradients, weights)
+        # Pooling and convolutions work on padded copies.
+        held = (*op.outputs, *gradients * (1 if op.name == "dot_general" else 3))
+        return Work(op, (id(self), ~index), span, times, *amounts, moved, gradients, weights, held)
 
 
 def _fuses(op: Op) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from meshwright import schedules
 from meshwright.lowering.step import Step
 from meshwright.parallel.pipeline.staging import placement_of
-from meshwright.planner.estimate.workload import Array
+from meshwright.planner.estimate.segments import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One device's part of a workload: its FLOPs, residuals and collectives, segment by segment."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable
@@ -12,16 +13,9 @@ from meshwright.parallel.expert.dispatch import KEPT
 from meshwright.parallel.tensor.layouts import TensorSplit
 from meshwright.parallel.tensor.propagation import Collective
 from meshwright.planner.estimate.kernels import SIDES, Work
+from meshwright.planner.estimate.segments import Array
 from meshwright.planner.estimate.traffic import Transfer, context_transfers, expert_transfers
-from meshwright.planner.estimate.workload import (
-    AGAIN,
-    BACKWARD,
-    FORWARD,
-    Amount,
-    Array,
-    Table,
-    Workload,
-)
+from meshwright.planner.estimate.workload import BACKWARD, FORWARD, Amount, Table, Workload
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
@@ -60,31 +54,37 @@ class Share:
         return self.context if split else 1
 
     @functools.cached_property
-    def largest(self) -> Array:
-        """For each segment, the `Amount` of the largest activation that it writes."""
-        found = np.zeros((self._segments, 2))
+    def transients(self) -> Array:
+        """For each segment, the `Amount` of the kernel whose backward pass holds the most."""
+        kernels: dict[tuple[object, range], list[Value]] = collections.defaultdict(list)
         for work in self._load.works:
-            size = self.nbytes(work.within.outputs if work.within else work.moved[-1:])
-            if sum(size) > found[work.span[0]].sum():
-                found[work.span.start : work.span.stop] = size
-        return found.T
+            if (op := work.within) is None:
+                kernels[work.kernel, work.span] += work.transients
+            else:  # Its gradients, and copies in another layout.
+                own = (op.inputs[i] for i in op.params["kernel"].wrt)
+                rows = [x for x in (*own, *op.outputs) if self._load.row_dim(x) is not None]
+                kernels[op, work.span] = rows * 2
+        found = np.zeros((self._segments, 2))
+        for (_, span), values in kernels.items():
+            if sum(size := self.nbytes(values)) > found[span[0]].sum():
+                found[span.start : span.stop] = size
+        return self._load.segments.by_layer(found.T, np.maximum)
 
     def _tiles(self, kind: str) -> Array:
-        """For each segment: a tile's bytes, the `Amount` of all tiles, and of the gradients.
+        """For each segment: a tile's bytes, and the `Amount` of all tiles.
 
         A mask that a library holds counts as one tile.
         """
-        found = np.zeros((self._segments, 5))
+        found = np.zeros((self._segments, 3))
         for op, span in self._load.spans.items():
-            kernel, own = op.params["kernel"], [0.0] * 5
+            kernel, own = op.params["kernel"], [0.0] * 3
             if op.name == kind and not kernel.library:
-                scores, inputs = kernel.formula.scores.value, [op.inputs[i] for i in kernel.wrt]
-                tile = kernel.tile_bytes * scores.dtype.itemsize / 4
-                own = [tile, *self.nbytes([scores]), *self.nbytes(inputs)]
+                scores = kernel.formula.scores.value
+                own = [kernel.tile_bytes * scores.dtype.itemsize / 4, *self.nbytes([scores])]
             elif op.name == kind and (mask := kernel.library.mask):
                 own[0] = own[1 + (mask.row_dim is not None)] = mask.nbytes
             found[span.start : span.stop] = np.maximum(found[span.start], own)
-        return found.T
+        return self._load.segments.by_layer(found.T, np.maximum)
 
     @functools.cached_property
     def handed(self) -> Array:
@@ -129,29 +129,29 @@ class Share:
             amounts = [x for count in counts for x in (count * fixed, count * scaled)]
             sides = self._inverse_sides(op) if work.matmuls else (0, 0)
             half = bool(work.matmuls) and work.half
-            found.append(
-                (half, *sides, *amounts, *(x * work.computed for x in self.nbytes(work.moved)))
-            )
+            moved = (x * work.computed for x in self.nbytes(work.moved))
+            library = bool(work.within and work.within.params["kernel"].library)
+            found.append((half, *sides, *amounts, *moved, library))
         return found
 
     def _kernels(self, remat: str) -> Table:
-        """Columns: 16 bits or not; the sum of 1/side; FLOPs, elements, draws and bytes."""
+        """Columns: 16 bits or not; sum of 1/side; FLOPs, elements, draws, bytes; a library's."""
         runs = self._load.runs(remat)
         return Table(runs.bins, runs.times, (runs.terms @ self._terms).T, self._segments)
 
     @functools.cached_property
     def _terms(self) -> Array:
         """The columns of `kernels` for each work, and then what its derivative adds to those."""
-        own = np.array(self._amounts, float).reshape(-1, 11)
+        own = np.array(self._amounts, float).reshape(-1, 12)
         # A derivative reads what the forward pass did, and also writes its gradients.
         more = np.zeros_like(own)
         more[:, 5:7] = own[:, 5:7]
-        more[:, 9:] = np.reshape([self.nbytes(x.gradients) for x in self._load.works], (-1, 2))
+        more[:, 9:11] = np.reshape([self.nbytes(x.gradients) for x in self._load.works], (-1, 2))
         return np.vstack([own, more])
 
     def _collectives(self, remat: str, axis: str, degree: int) -> Table:
         """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
-        again, rows = self._load.recomputed(remat), []
+        rows = []
         places = {work.op: work for work in self._load.works}
         places |= {work.within: work for work in self._load.works if work.within}
         for (kind, value, op, backward), times_bytes in self._transfers(axis, degree):
@@ -163,8 +163,8 @@ class Share:
             columns = (COLLECTIVES.index(kind), *size)
             rows.append((BACKWARD if backward else FORWARD, span, times, columns))
             made = [value] if axis == "tensor" else op.outputs
-            if not backward and (again is None or not again.isdisjoint(made)):
-                rows.append((AGAIN, span, times, columns))
+            again = () if backward else self._load.repeats(remat, op, made)
+            rows += [(phase, span, times, columns) for phase in again]
         return Table.of(rows, 3, self._segments)
 
     def _transfers(self, axis: str, degree: int) -> Iterable[Transfer]:

@@ -1,5 +1,6 @@
 """The bytes of a step's weights, gradients and optimizer state, added up by piece and by stage."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.pipeline.staging import Staging
 from meshwright.parallel.state import Kind, Kinds, StateSharding
 from meshwright.planner.estimate.pacing import by_stage
-from meshwright.planner.estimate.workload import Array, Workload
+from meshwright.planner.estimate.segments import Array
+from meshwright.planner.estimate.workload import Workload
 from meshwright.sharding.axes import EXPERT, POOL, STATE
 
 
@@ -24,12 +26,16 @@ class Sizes(NamedTuple):
     """What is gathered, or cast to the compute type, once for the step."""
     cast: Any
     """What a cast for the whole step writes."""
+    read: Any
+    """The weights as matmuls read them."""
     regathered: Any
     """What each pass gathers."""
     fresh: Any
     """A micro-batch's gradients, as matmuls write them."""
     scattered: Any
     """Those that are reduce-scattered at once, in the wide type."""
+    wide_experts: Any
+    """Those of experts, which their blocks add up in the wide type."""
     sums: Any
     """A device's sums of gradients."""
     unreduced: Any
@@ -45,7 +51,8 @@ class Sizes(NamedTuple):
     """No bytes: the number of trained variables."""
 
 
-class Held(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
     """What the variables take under some cuts."""
 
     starts: tuple[int, ...]
@@ -54,8 +61,11 @@ class Held(NamedTuple):
     stages: Sizes
     copies: Sizes
     """For each stage, those that it reads and another keeps."""
-    layer: Sizes
-    """For each stage, the most of any one layer."""
+    used: Sizes
+    """For each segment, those that its layer reads."""
+    first: Sizes
+    last: Sizes
+    """For each segment, those that it is the first to read, and the last."""
     experts: Sizes
     """The part of `pieces` that is experts, where devices share them out."""
 
@@ -66,7 +76,9 @@ class _Places(NamedTuple):
     starts: tuple[int, ...]
     pieces: Array
     copies: Array
-    layers: Array
+    used: Array
+    first: Array
+    last: Array
 
 
 class StateBytes:
@@ -84,37 +96,38 @@ class StateBytes:
     def _held_of(self, sharding: StateSharding, staging: Staging, manual: bool) -> Held:
         starts, *places = self._places(sharding.kinds, staging)
         sizes = np.array([self._sizes(sharding, kind, manual) for kind in sharding.layouts]).T
-        pieces, copies, layers = (sizes @ each for each in places)
-        largest = by_stage(np.maximum.reduceat(layers, starts, -1), staging.placement, np.maximum)
+        pieces, *others = (sizes @ each for each in places)
         stages = by_stage(pieces, staging.placement)
         apart = [
             EXPERT.size(sharding.axes) > 1 and x.expert_dim is not None for x in sharding.layouts
         ]
         experts = Sizes(*(sizes * apart) @ places[0])
-        return Held(
-            starts, Sizes(*pieces), Sizes(*stages), Sizes(*copies), Sizes(*largest), experts
-        )
+        each = (Sizes(*x) for x in (pieces, stages, *others))
+        return Held(starts, *each, experts=experts)  # type: ignore[misc]
 
     def _places_of(self, kinds: Kinds, staging: Staging) -> _Places:
         chain, count = self._load.chain, len(staging.placement)
-        widths = (count, max(staging.placement) + 1, len(chain.segments))
-        pieces, copies, segments = (np.zeros((len(kinds.paths), n)) for n in widths)
+        widths = (count, max(staging.placement) + 1, *[len(chain.segments)] * 3)
+        pieces, copies, used, first, last = (np.zeros((len(kinds.paths), n)) for n in widths)
         starts = [0] + [len(chain.segments) - 1] * count
         for row, (kind, paths) in enumerate(kinds.paths.items()):
             for path in paths:
-                held, span = staging.variables[path], chain.read.get(path, [range(0)])[0]
-                span = span[:1] if kind.layer_dim is None else span
-                segments[row, span.start : span.stop] += 1 / max(len(span), 1)
+                held, spans = staging.variables[path], chain.read.get(path, [range(1)])
+                spans = [x[:1] if kind.layer_dim is None else x for x in spans]
+                span = spans[0]
+                for table, some in ((used, {*spans}), (first, spans[:1]), (last, spans[-1:])):
+                    for each in some:
+                        table[row, each.start : each.stop] += 1 / len(each)
                 for part, shape in zip(held.parts, held.shapes, strict=True):
                     share = math.prod(shape) / math.prod(kind.shape) if held.spans else 1
                     piece = staging.partition.holders[part][0]
                     pieces[row, piece] += share
                     for stage in staging.readers(part)[1:]:
                         copies[row, stage] += share
-                    if kind.parameter and span:
+                    if kind.parameter and path in chain.read:
                         starts[piece] = min(starts[piece], span[min(part.start, len(span) - 1)])
         firsts = tuple(min(starts[piece:]) for piece in range(count))
-        return _Places(firsts, pieces, copies, self._load.by_layer(segments))
+        return _Places(firsts, pieces, copies, self._load.segments.by_layer(used), first, last)
 
     def _sizes(self, sharding: StateSharding, kind: Kind, manual: bool) -> Sizes:
         layouts, compute = sharding.layouts[kind], self._load.task.task.compute_dtype
@@ -140,9 +153,13 @@ class StateBytes:
             weights=stored * size,
             copies=(whole * size * (whole > stored) + read * casts) * once,
             cast=read * casts * once,
+            read=read,
             regathered=read * each,
             fresh=read * kind.trained,
             scattered=whole * summed * each,
+            wide_experts=whole
+            * summed
+            * (kind.expert_dim is not None and self._load.fuse and not each),
             sums=(whole if local else taken if manual else updated) * summed,
             unreduced=whole * summed * local,
             reduced=updated * summed,

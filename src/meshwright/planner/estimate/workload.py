@@ -14,7 +14,7 @@ from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import Counter
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Op, Value
-from meshwright.ir.layers import rematerialize
+from meshwright.ir.remat import rematerialize
 from meshwright.lowering.fusion import fused_loss
 from meshwright.lowering.step import findings_of
 from meshwright.parallel.context.sequence import SequenceSplit, split_sequence
@@ -23,14 +23,15 @@ from meshwright.patterns.formula import CROSS_ENTROPY
 from meshwright.patterns.fusing import Recognised
 from meshwright.planner.cuts import chain_of
 from meshwright.planner.estimate.kernels import works
+from meshwright.planner.estimate.segments import Array, Segments
 from meshwright.planner.review import example_analysis
 from meshwright.task import TracedTask
 
-Array = np.ndarray[Any, Any]
 Amount = tuple[float, float]
 """A part that is fixed, and a part that shrinks with a device's share of the example's rows."""
 
-FORWARD, BACKWARD, WEIGHTS, AGAIN = PHASES = range(4)
+FORWARD, BACKWARD, WEIGHTS, AGAIN, NEEDLESS = PHASES = range(5)
+"""The last is the end of a fully recomputed layer, which the backward pass does not read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +80,10 @@ class Workload:
         found = fused_loss(self.loss, target) if fuse else Recognised(self.loss.graph, ())
         self.graph, self.findings = found.graph, found.findings
         self.chain = chain_of(self.loss)
+        self.segments = Segments(self.chain)
         self.backward = functools.cache(self._backward)
         self.residuals = functools.cache(self._residuals)
-        self.recomputed = functools.cache(self._recomputed)
+        self._recomputed = functools.cache(self._recomputed_by)
         self.runs = functools.cache(self._runs)
         self.sequence = functools.cache(self._sequence)
         self.row_dim = functools.cache(self._row_dim)
@@ -106,11 +108,6 @@ class Workload:
         weights = sum(value.size for value in self.loss.variables.values())
         return float(sum(self.flops.values()) + 3 * others + 100 * weights)
 
-    def by_layer(self, segments: Array) -> Array:
-        """For each segment, along the last dim, the sum over the layer that it is part of."""
-        lengths = np.diff([*self.chain.layers, segments.shape[-1]])
-        return np.repeat(np.add.reduceat(segments, self.chain.layers, -1), lengths, -1)
-
     def _sequence(self, degree: int) -> SequenceSplit | None:
         if degree == 1:
             return None
@@ -130,10 +127,13 @@ class Workload:
         work = sum(x.nbytes for x in residuals) + 2 * max((x.nbytes for x in made), default=0)
         return 2 * sum(value.nbytes for value in sums), work
 
-    def _recomputed(self, remat: str) -> set[Value] | None:
-        """The values that the backward pass computes again. `None` stands for all."""
-        if remat == "full":
-            return None
+    def repeats(self, remat: str, op: Op, made: Iterable[Value]) -> list[int]:
+        """The phase, if any, in which recomputation makes these values of `op` again."""
+        if not self._recomputed(remat).isdisjoint(made):
+            return [AGAIN]
+        return [NEEDLESS] if remat == "full" and op.name != CROSS_ENTROPY else []
+
+    def _recomputed_by(self, remat: str) -> set[Value]:
         found: set[Value] = set()
         pending = [self.backward(remat)]
         while pending:
@@ -145,17 +145,17 @@ class Workload:
         return found
 
     def _runs(self, remat: str) -> "_Runs":
-        again, rows = self.recomputed(remat), list[tuple[int, range, float, list[int]]]()
+        rows: list[tuple[int, range, float, list[int]]] = []
         fused: dict[Any, list[int]] = collections.defaultdict(list)
         for at, work in enumerate(self.works):
             op = work.within or work.op
-            recomputed = op.name != CROSS_ENTROPY if again is None else op.outputs[0] in again
-            repeated = work.redone + recomputed
+            again = [*[AGAIN] * work.redone, *self.repeats(remat, op, op.outputs[:1])]
             if work.matmuls:
-                counts = (1, *work.backward_matmuls, repeated)
-                rows += [(i, work.span, work.times * n, [at]) for i, n in enumerate(counts) if n]
+                counts = collections.Counter([FORWARD, *again])
+                counts[BACKWARD], counts[WEIGHTS] = work.backward_matmuls
+                rows += [(i, work.span, work.times * n, [at]) for i, n in counts.items() if n]
                 continue
-            for phase in (FORWARD, *[AGAIN] * repeated):
+            for phase in (FORWARD, *again):
                 fused[phase, work.span, work.times, work.kernel].append(at)
             if work.gradients or work.weights:
                 fused[BACKWARD, work.span, work.times, work.kernel] += [at, at + len(self.works)]
@@ -174,7 +174,11 @@ class Workload:
 
     def _residuals(self, remat: str, apart: bool) -> list[tuple[Residual, range]]:
         made, found = self.chain.made, []
-        for item in residuals_of(self.backward(remat), self.loss.leaves, Counter(), apart):
+        items = residuals_of(self.backward(remat), self.loss.leaves, Counter(), apart)
+        if not apart and any(item.ops[1:] for item in items):  # In a loop, we choose them too.
+            items = [item for item in items if not item.ops[1:]]
+            items += [item for item, _ in self.residuals(remat, True) if item.ops[1:]]
+        for item in items:
             near = (*(item.ops[0].outputs if item.ops else ()), item.value)
             found.append((item, next((made[v] for v in near if v in made), range(1))))
         for op in self.graph.ops if apart else ():

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from meshwright.plans.printing import Table, human_bytes, wrapped
+from meshwright.text.figures import human_bytes
+from meshwright.text.terminal import Table, wrapped
 
 SEND = "send"
 

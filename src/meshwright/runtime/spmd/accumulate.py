@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.ir import bodies
 from meshwright.lowering.differentiated import Differentiated, body_lowering, differentiated
 from meshwright.lowering.ops import split_rows
 from meshwright.lowering.step import Step
@@ -26,6 +27,7 @@ from meshwright.parallel.data.partial_sums import (
     wide,
 )
 from meshwright.parallel.data.reduction import Replicas, shard_spec
+from meshwright.parallel.pipeline.pieces import Part
 from meshwright.sharding.axes import POOL, ROWS, TENSOR
 
 Arrays = list[jax.Array]
@@ -196,6 +198,11 @@ class _Microbatch:
         (piece,) = step.pieces[self.group]
         lowering = body_lowering(step, self.group, self.mesh, self.replica)
         run = lowering.interpreter(self.shared.constants)
+        if cotangents is not None and step.plan.remat != "none" and step.microbatches.count == 1:
+            # To hide the reduction that follows, XLA would put off all the weights' gradients, and
+            # so keep what every layer has recomputed.
+            trained = [piece.held[Part(path)] for path in step.task.trained]
+            run = dataclasses.replace(run, ordered=bodies.varied(piece.graph, trained))
 
         def forward(weights: Arrays) -> tuple[Arrays, Arrays]:
             values = {
