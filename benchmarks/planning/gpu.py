@@ -1,103 +1,104 @@
-"""The estimate of step time and peak memory against those measured on one GPU.
+"""The estimate for a GPU's preset against real steps on one such GPU.
 
-    python -m benchmarks.planning.gpu [CASE ...] [--preset h100]
+    python -m benchmarks.planning.gpu PRESET [CASE ...]
 
-Each case has a process of its own, as the allocator's peak cannot be reset.
+Each case has a process of its own, as a device's peak of memory cannot be reset.
 """
 
 import argparse
+import concurrent.futures
 import dataclasses
-import functools
 import multiprocessing
-import os
 import statistics
-import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import time
 
 import jax
 import numpy as np
 
 import meshwright as mw
-from benchmarks.contenders import ours
-from benchmarks.planning.local import step_seconds
+from benchmarks.kernels import plain
+from benchmarks.kernels.job import LLAMA_3_8B, LLAMA_750M
+from benchmarks.planning import decoder, gpt
+from benchmarks.scale import mixtral
 from meshwright.models.presets import Preset
 
-_WARM_UP_STEPS, _STEPS = 3, 10
-_LLAMA_1B = mw.models.LlamaConfig(
-    vocabulary=128256,
-    context=2048,
-    width=2048,
-    mlp_width=8192,
-    layers=16,
-    key_heads=8,
-    tied_head=True,
-)
+_STEPS = 8
+_PLAIN = {"microbatches": 1, "remat": "none", "fuse": True}
+_SIZES = {"layers": 16, "width": 2048, "heads": 16, "kv_heads": 4, "head_dim": 128}
+_SIZES |= {"mlp_width": 8192, "gated": True, "vocab": 32000, "tied": False}
 
 
-def _language(config, rows):
-    task = Preset(config, rows, 3e-4, 100, "bfloat16").task()
-    ids = np.random.default_rng(0).integers(config.vocabulary, size=(2, rows, config.context))
-    inputs, targets = ids.astype(np.int32)
-    return dataclasses.replace(task, batch={"inputs": inputs, "targets": targets})
+def _llama(job, **changes):
+    return lambda: plain.task(dataclasses.replace(job, **changes))
 
 
-# A function that makes the task, and its pins.
+def _mixture():
+    job = dataclasses.replace(mixtral.MIXTRAL_8X7B, layers=1, rows=4)
+    return mixtral.task(job, mixtral.dense)
+
+
+def _gpt():
+    return gpt.task(2048, 6, 16, 16, dropout=0.0)
+
+
 CASES = {
-    "reference": (functools.partial(ours.task, 512, compute_dtype="bfloat16"), {}),
-    "gpt2": (functools.partial(_language, mw.models.GPT2Config(), 16), {}),
-    "llama": (functools.partial(_language, _LLAMA_1B, 4), {}),
-    "llama-remat": (
-        functools.partial(_language, _LLAMA_1B, 16),
-        {"microbatches": 4, "remat": "full"},
-    ),
+    "llama-8b-4-layers": (_llama(LLAMA_3_8B, layers=4, rows=2), _PLAIN),
+    "llama-32k": (_llama(LLAMA_750M, layers=4, tokens=32768), _PLAIN),
+    "scanned": (lambda: decoder.task(32, 2048, **_SIZES), _PLAIN | {"microbatches": 4}),
+    "scanned-remat": (lambda: decoder.task(16, 4096, **_SIZES), _PLAIN | {"remat": "full"}),
+    "gpt": (_gpt, _PLAIN),
+    "gpt-unfused": (_gpt, _PLAIN | {"fuse": False}),
+    "mixtral-1-layer": (_mixture, _PLAIN),
+    "resnet-50": (lambda: Preset(mw.models.ResNetConfig(), 256, 1e-3, 1, "bfloat16").task(), {}),
+    # The search fills the memory that it may, and recomputes the layers that do not fit.
+    "full-memory": (_llama(LLAMA_750M, rows=32, tokens=4096), {"microbatches": 1}),
 }
 
 
-def probe():
-    """Time the GPU, and leave its speeds on disk for the cases."""
-    if jax.default_backend() != "gpu":
-        sys.exit("JAX finds no GPU. For an NVIDIA card, install jax[cuda13].")
-    speeds = mw.Cluster.local(1).speeds
-    return (
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}: {speeds.flops / 1e12:.0f} TFLOP/s "
-        f"in bfloat16, {speeds.float32_flops / 1e12:.0f} in float32, "
-        f"{speeds.memory_bandwidth / 1e9:.0f} GB/s, {speeds.dispatch * 1e6:.0f} us to dispatch"
+def _random(leaf):
+    values = np.random.default_rng(0).uniform(
+        0, 1000 if "int" in str(leaf.dtype) else 1, leaf.shape
     )
+    return values.astype(leaf.dtype)
 
 
-def compare(name, preset):
-    """One case's line of the table."""
-    build, pins = CASES[name]
-    task, pins = build(), {"microbatches": 1, "remat": "none"} | pins
-    named, local = (mw.plan(task, x, **pins) for x in (mw.Cluster(preset, 1), mw.Cluster.local(1)))
-    trainer = mw.Trainer(task, local)
-    times = [step_seconds(trainer, task.batch) for _ in range(_WARM_UP_STEPS + _STEPS)]
-    seconds = statistics.median(times[_WARM_UP_STEPS:])
+def measure(preset, name):
+    """The plan's settings, then estimated and measured seconds, and the same of bytes."""
+    mw.initialize()
+    task = CASES[name][0]()
+    plan = mw.plan(task, mw.Cluster(preset, 1), **CASES[name][1])
+    trainer, batch = mw.Trainer(task, plan), jax.device_put(jax.tree.map(_random, task.batch))
+    for _ in range(3):
+        float(trainer.step(batch).loss)
+    start = time.perf_counter()
+    results = [trainer.step(batch) for _ in range(_STEPS)]
+    assert np.isfinite(float(results[-1].loss))
+    seconds = (time.perf_counter() - start) / _STEPS
     peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    by_preset, by_probes = (plan.estimate.step_seconds for plan in (named, local))
-    mfu = named.estimate.mfu * by_preset / seconds
-    return (
-        f"{name:12} {times[0]:8.0f} {seconds * 1e3:8.1f} {mfu:4.0%} {by_preset * 1e3:10.1f} "
-        f"{by_probes * 1e3:9.1f} {peak / 1e9:8.2f} {local.estimate.peak_bytes / 1e9:12.2f}"
-    )
+    settings = f"remat={plan.remat} remat_layers={plan.remat_layers}"
+    return settings, plan.estimate.step_seconds, seconds, plan.estimate.peak_bytes, peak
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset", help="of the GPU at hand, such as h100")
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--preset", default="h100", help="the name of this GPU in mw.Cluster")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in CASES]:
         parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
-    with (
-        tempfile.TemporaryDirectory() as os.environ["MESHWRIGHT_CACHE"],
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
-        print(pool.submit(probe).result())
-        print("case          first s  step ms  MFU  preset ms  local ms  peak GB  estimate GB")
-        for name in arguments.names or CASES:
-            print(pool.submit(compare, name, arguments.preset).result(), flush=True)
+    print(
+        f"{'case':18} {'ms':>7} {'estimate':>8} {'error':>7} {'GB':>6} {'estimate':>8} {'error':>7}"
+    )
+    errors, spawn = [], multiprocessing.get_context("spawn")
+    for name in arguments.names or CASES:
+        with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
+            settings, *figures = pool.submit(measure, arguments.preset, name).result()
+        expected, seconds, nbytes, peak = figures
+        errors.append(expected / seconds - 1)
+        times = f"{seconds * 1e3:7.1f} {expected * 1e3:8.1f} {errors[-1]:+7.1%}"
+        sizes = f"{peak / 1e9:6.1f} {nbytes / 1e9:8.1f} {nbytes / peak - 1:+7.1%}"
+        print(f"{name:18} {times} {sizes}  {settings}", flush=True)
+    print(f"Time: mean {statistics.mean(map(abs, errors)):.1%}, worst {max(errors, key=abs):+.1%}")
 
 
 if __name__ == "__main__":

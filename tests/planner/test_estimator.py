@@ -12,7 +12,7 @@ from oracle import plan_for
 from toys import language_task
 
 import meshwright as mw
-from benchmarks.planning import gpt, published
+from benchmarks.planning import gpt, runs
 from meshwright.planner.estimate.pacing import Pipeline
 from meshwright.plans.estimate import MEMORY_KINDS, TIME_CAUSES
 
@@ -33,9 +33,9 @@ def rising(figures):
     return figures == sorted(set(figures))
 
 
-@pytest.mark.parametrize("run", published.RECOMPUTATION[:4], ids=lambda run: run.name)
+@pytest.mark.parametrize("run", runs.RECOMPUTATION[:4], ids=lambda run: run.name)
 def test_published_steps(run):
-    found = mw.plan(big(*run.sizes), mw.Cluster("a100", run.devices), **run.pins).estimate
+    found = mw.plan(run.task(), mw.Cluster("a100", run.cluster.devices), **run.pins).estimate
     assert found.step_seconds == pytest.approx(run.seconds, rel=0.06)
 
 

@@ -88,7 +88,7 @@ class Differentiated:
 
         The half for the inputs gives values to hand to the other in place of the weights'.
         """
-        graph = self.passes.backward if half == "whole" else self.passes.halves[half == "weights"]
+        graph = self.passes.whole if half == "whole" else self.passes.halves[half == "weights"]
         floats = [
             jnp.zeros(value.shape, value.dtype) if x is None else x.astype(value.dtype)
             for value, x in zip(self.piece.graph.outputs, cotangents, strict=True)

@@ -12,6 +12,7 @@ from meshwright.cost.activations import choose_residuals
 from meshwright.ir.extract import extract
 from meshwright.ir.graph import Graph, Value, rename, substitute
 from meshwright.ir.inlining import inlined
+from meshwright.lowering.rederiving import just_in_time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Passes:
         """From `(*fixed, *residuals, *cotangents)` to all the gradients."""
         given = [*self.primal.inputs[: self.fixed], *self._residuals, *self._cotangents]
         return extract(self._joined, given, self._joined.outputs)
+
+    @functools.cached_property
+    def whole(self) -> Graph:
+        """`backward`, as it runs where it is not halved."""
+        residuals = self.backward.inputs[self.fixed :][: len(self._residuals)]
+        cotangents = self.backward.inputs[self.fixed + len(residuals) :]
+        return just_in_time(self.backward, residuals, cotangents)
 
     @functools.cached_property
     def halves(self) -> tuple[Graph, Graph]:

@@ -16,6 +16,9 @@ from meshwright.planner.estimate.workload import Workload
 
 # A tile's scores, and their gradient. Attention's tiles also have their weights and a mask.
 _LIVE_TILES = {CROSS_ENTROPY: 2, ATTENTION: 3.5}
+# The share of a program's temporaries that is lost between them. Barriers around gathers add to it.
+_GAPS, _GAPS_IN_SHARDS = 0.08, 0.13
+_LOSS_TILES = "tiles of the loss"
 
 
 class Activations(NamedTuple):
@@ -58,8 +61,9 @@ class Footprint:
     def activations(self, step: Step) -> Activations:
         plan, starts = step.plan, self.state.held(step).starts
         remat = plan.remat, plan.remat_layers
+        lean = step.staging.pipelined or bool(step.sharding.in_shards)
         return self._activations(
-            self.share(step), *remat, starts, step.staging.placement, row_share(step)
+            self.share(step), *remat, lean, starts, step.staging.placement, row_share(step)
         )
 
     def rough_peak(self, step: Step) -> float:
@@ -123,7 +127,9 @@ class Footprint:
         own, held, plan = self.activations(step), self.state.held(step), step.plan
         remat = plan.remat, plan.remat_layers
         gradients, gathered, absent = self._weights(held, *remat, self._loops(step))
-        working = own.working | {"gradients of the weights in {}": gradients}
+        # The loss's tiles are gone by the time its weights' gradient is widened and scattered.
+        tiles = np.maximum(own.working[_LOSS_TILES] - held.used.scattered, 0)
+        working = own.working | {_LOSS_TILES: tiles, "gradients of the weights in {}": gradients}
         if step.microbatches.two_pass:  # The last stage runs the tail, for all rows at once.
             results, tail = self.load.tail
             last = np.arange(len(absent)) >= held.starts[-1]
@@ -140,8 +146,8 @@ class Footprint:
         scans = load.segments.runs(held.starts)
         # A gather runs beside the layer before it, and a scatter beside the one after it.
         before, after = load.segments.before, load.segments.after
-        gathered = used.regathered + np.maximum(used.regathered[before], used.regathered[after])
-        gradients = used.fresh + used.scattered + used.scattered[after] * ~scans.scanned
+        gathered = used.regathered + np.maximum(before(used.regathered), after(used.regathered))
+        gradients = used.fresh + used.scattered + after(used.scattered) * ~scans.scanned
         gradients += used.wide_experts
         # A scan stacks all its layers' gradients, and one that is split copies its weights too.
         stacked = np.where(used.regathered > 0, held.last.sums, held.last.fresh)
@@ -164,36 +170,40 @@ class Footprint:
         share: Share,
         remat: str,
         layers: int | None,
+        lean: bool,
         starts: Sequence[int],
         placement: Sequence[int],
         rows: float,
     ) -> Activations:
+        """With `lean`, we choose the residuals. Otherwise XLA does."""
+
         def sized(amount: Array) -> Array:
             return np.asarray(amount[0] + rows * amount[1])
 
         load, apart = self.load, len(placement) > 1
-        chosen, whole = (
-            load.segments.recomputed(remat, layers, starts),
-            sized(share.activations("none", False)),
-        )
-        kept = np.where(
-            chosen, sized(share.activations(remat, apart)), sized(share.activations("none", apart))
-        )
+        chosen = load.segments.recomputed(remat, layers, starts)
+        plain = sized(share.activations("none", lean)) + sized(share.surplus) * (not lean)
+        kept = np.where(chosen, sized(share.activations(remat, lean)), plain)
+        again = np.maximum(sized(share.activations("none", False)) - kept, 0)
+        kept += sized(share.early_gradients) * apart
+        transients = sized(share.transients)
         working = {
-            "activations that {} computes again": load.segments.by_layer(
-                np.maximum(whole - kept, 0)
-            ),
-            "gradients of the activations in {}": sized(share.transients),
+            "activations that {} derives again": load.segments.by_layer(again),
+            "gradients of the activations in {}": transients,
         }
-        for kind, name in ((ATTENTION, "attention"), (CROSS_ENTROPY, "the loss")):
+        for kind, name in ((ATTENTION, "tiles of attention"), (CROSS_ENTROPY, _LOSS_TILES)):
             limit, *scores = share.tiles(kind)
-            working[f"tiles of {name}"] = _LIVE_TILES[kind] * np.minimum(
-                limit, sized(np.array(scores))
-            )
+            working[name] = _LIVE_TILES[kind] * np.minimum(limit, sized(np.array(scores)))
         handed = by_stage(np.add.reduceat(sized(share.handed), starts), placement)
         # A piece's residuals are its program's arguments, and last as long as that runs.
         freed = load.segments.runs(starts).later(kept) * (not apart)
-        return Activations(np.add.reduceat(kept, starts), handed, freed, working)
+        # XLA finds a pooling's maxima again early, while the later layers' residuals are there.
+        freed *= chosen | lean | ~load.pools
+        # One buffer holds all the temporaries of a program, and they do not pack perfectly.
+        pieces = np.add.reduceat(kept, starts)
+        inside = np.repeat(pieces, np.diff([*starts, len(kept)])) - freed + sum(working.values())
+        working["gaps between arrays"] = (_GAPS_IN_SHARDS if lean and not apart else _GAPS) * inside
+        return Activations(pieces, handed, freed, working)
 
 
 def row_share(step: Step) -> float:

@@ -14,6 +14,8 @@ from meshwright.parallel.expert.dispatch import COMPUTED
 
 # A function such as `exp` is a polynomial of about this many operations.
 _SLOW_OPERATIONS = 8
+_EXCHANGE_BUFFERS = 8
+_COPIES = {"conv_general_dilated": 3, "reduce_window_max": 5, "reduce_window_sum": 2}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -99,6 +101,8 @@ class _Fusion:
                 self._stored.update(inputs, op.outputs)
             ready.update(dict.fromkeys(op.outputs, level + (op not in self._level)))
         self._stored.update(self._original.get(value, value) for value in graph.outputs)
+        lookups = (op for op in graph.ops if record_of(op).kind is Kind.LOOKUP)
+        self._picked = {value for op in lookups for value in self._inputs(op)[:1]}
         self._seen: set[tuple[Value, int, int]] = set()
         # For each fused value: its largest source in memory, its level, and the reductions before.
         self._source: dict[Value, tuple[Value, int, int]] = {}
@@ -137,12 +141,7 @@ class _Fusion:
         data = [v for v, i in positions if op.inputs[i] in self._active or i in carried(op)]
         steps = op.params["length"] if op.name == "scan" else 1
         found = _Fusion(inner, data, {}, span, times * steps).works()
-        if op.name == EXPERTS:
-            return (
-                dataclasses.replace(work, computed=COMPUTED, transients=work.transients[:1])
-                for work in found
-            )
-        return found
+        return map(_of_experts, found) if op.name == EXPERTS else found
 
     def _kernel(self, op: Op, span: range, times: float) -> Iterator[Work]:
         """Tiles do the work of the user's own operations. A library stores no scores."""
@@ -176,7 +175,8 @@ class _Fusion:
         elements = flops(op) * (_SLOW_OPERATIONS if record_of(op).slow else 1)
         moved = (*read, *again, *written)
         kernel = (id(self), level)
-        held = (*gradients, *again, *written, *written) if reached else ()
+        whole = [value for value in written if value not in self._picked]
+        held = (*gradients, *again * (passes == 1), *whole, *whole) if reached else ()
         amounts = 0, elements, 0
         return Work(op, kernel, span, times, *amounts, moved, gradients, int(bool(reached)), held)
 
@@ -191,9 +191,16 @@ class _Fusion:
         gradients = tuple(value for value in reached if value in self._active)
         amounts = (matmuls, flops(op) - matmuls, 0)
         weights = len(reached) - len(gradients)
-        # Pooling and convolutions work on padded copies.
-        held = (*op.outputs, *gradients * (1 if op.name == "dot_general" else 3))
+        # Convolutions work on padded copies, and pooling on copies and indices.
+        held = (*op.outputs, *gradients * _COPIES.get(op.name, 1))
         return Work(op, (id(self), ~index), span, times, *amounts, moved, gradients, weights, held)
+
+
+def _of_experts(work: Work) -> Work:
+    """Experts run in blocks, beside the buffers in which tokens and their gradients travel."""
+    tokens = sorted(work.transients, key=lambda value: value.size)[:1] if work.matmuls else []
+    held = (*work.transients[:1], *tokens * _EXCHANGE_BUFFERS)
+    return dataclasses.replace(work, computed=COMPUTED, transients=held)
 
 
 def _fuses(op: Op) -> bool:

@@ -35,9 +35,13 @@ class Segments:
         self._has_matmul = np.logical_or.reduceat([x.matmuls for x in chain.segments], chain.layers)
         self.runs = functools.cache(self._runs)
         self.recomputed = functools.cache(self._recomputed)
-        self.before = np.maximum(np.repeat(chain.layers, self._lengths) - 1, 0)
-        """For each segment, one of the layer before its own."""
-        self.after = np.repeat([*chain.layers[1:], self._count - 1], self._lengths)
+
+    def before(self, each: Array) -> Array:
+        """For each segment, the figure of the layer before its own, or 0."""
+        return np.repeat(np.append(0, each[list(self._layers[:-1])]), self._lengths)
+
+    def after(self, each: Array) -> Array:
+        return np.repeat(np.append(each[list(self._layers[1:])], 0), self._lengths)
 
     def by_layer(self, each: Array, combine: np.ufunc = np.add) -> Array:
         """For each segment, along the last dim, the sum over the layer that it is part of."""

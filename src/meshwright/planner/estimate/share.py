@@ -3,10 +3,11 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from meshwright.cost.activations import Residual
 from meshwright.ir.experts import EXPERTS
 from meshwright.ir.graph import Op, Value
 from meshwright.parallel.expert.dispatch import KEPT
@@ -41,7 +42,8 @@ class Share:
         """The bytes of these values on a device."""
         found, split, row_dim = [0.0, 0.0], self.layouts.split, self._load.row_dim
         for value in values:
-            parts = self._tensor if value in split else 1
+            like = self._load.results.get(value, value)
+            parts = self._tensor if value in split or like in split else 1
             parts *= self._blocks(value) if self._sequence else 1
             found[row_dim(value) is not None] += value.nbytes / parts
         return found[0], found[1]
@@ -92,7 +94,7 @@ class Share:
         found = np.zeros((self._segments, 2))
         for work in self._load.works:
             if work.matmuls and work.weights and not work.within:
-                size = self.nbytes((*work.gradients, *work.op.outputs))
+                size = self.nbytes(work.op.outputs)
                 found[work.span.start : work.span.stop] += np.multiply(size, work.times)
         return found.T
 
@@ -100,8 +102,21 @@ class Share:
         """For each segment, the `Amount` that it keeps for the backward pass."""
         # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
         gathered = {x.value for x in self._gathers} if remat == "none" else set()
+        return self._by_segment(self._load.residuals(remat, apart), gathered)
+
+    @functools.cached_property
+    def early_gradients(self) -> Array:
+        return self._by_segment(self._load.early_gradients)
+
+    @functools.cached_property
+    def surplus(self) -> Array:
+        return self._by_segment(self._load.surplus)
+
+    def _by_segment(
+        self, items: Iterable[tuple[Residual, range]], gathered: Collection[Value] = ()
+    ) -> Array:
         found = np.zeros((self._segments, 2))
-        for item, span in self._load.residuals(remat, apart):
+        for item, span in items:
             copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
             copies *= KEPT if item.ops[1:] and any(x.name == EXPERTS for x in item.ops[:-1]) else 1
             found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)

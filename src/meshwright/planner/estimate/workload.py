@@ -13,7 +13,7 @@ from meshwright.cost.activations import Residual, graph_residuals, residuals_of
 from meshwright.cost.backward import Backward, reverse
 from meshwright.cost.rules import Counter
 from meshwright.hardware.targets import Target
-from meshwright.ir.graph import Op, Value
+from meshwright.ir.graph import Graph, Op, Value
 from meshwright.ir.remat import rematerialize
 from meshwright.lowering.fusion import fused_loss
 from meshwright.lowering.step import findings_of
@@ -32,6 +32,10 @@ Amount = tuple[float, float]
 
 FORWARD, BACKWARD, WEIGHTS, AGAIN, NEEDLESS = PHASES = range(5)
 """The last is the end of a fully recomputed layer, which the backward pass does not read."""
+
+
+_MAX_POOL = "reduce_window_max"
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,11 +185,50 @@ class Workload:
         for item in items:
             near = (*(item.ops[0].outputs if item.ops else ()), item.value)
             found.append((item, next((made[v] for v in near if v in made), range(1))))
-        for op in self.graph.ops if apart else ():
-            if op.params.get("expected"):  # The forward pass takes the gradients.
-                own = (Residual(op.inputs[i], (op,)) for i in op.params["kernel"].wrt)
-                found += [(item, self.spans[op]) for item in own]
         return found
+
+    @functools.cached_property
+    def early_gradients(self) -> list[tuple[Residual, range]]:
+        """Those that a fused loss takes in its forward pass."""
+        ops = [op for op in self.graph.ops if op.params.get("expected")]
+        wrt = ((op, op.inputs[i]) for op in ops for i in op.params["kernel"].wrt)
+        return [(Residual(value, (op,)), self.spans[op]) for op, value in wrt]
+
+    @functools.cached_property
+    def surplus(self) -> list[tuple[Residual, range]]:
+        """What XLA keeps besides the least residuals, where it chooses them itself.
+
+        It compares a ReLU's input again rather than keep the mask, gives pooling its operand in
+        memory, and computes no `tanh` or `erf` twice.
+        """
+        backward, found = self.backward("none"), []
+        active = Graph((), tuple(backward.forward), ()).reached(self.loss.leaves)
+        kept = {item.value for item, _ in self.residuals("none", False)}
+        for op, origin in backward.forward.items():
+            if origin not in backward.steps or active.isdisjoint(op.inputs):
+                continue
+            value, span = op.outputs[0], self.chain.made.get(origin.outputs[0], range(1))
+            if op.name in _COMPARISONS and value in kept:
+                found.append((Residual(value, (), op.inputs[0].dtype.itemsize - 1), span))
+            elif op.name == _MAX_POOL and op.inputs[0] not in kept:
+                found.append((Residual(op.inputs[0], ()), span))
+            elif op.name in ("tanh", "erf", "erfc") and value not in kept:
+                found.append((Residual(value, ()), span))
+        return found
+
+    @functools.cached_property
+    def pools(self) -> Array:
+        """Whether each segment's layer has a max pooling."""
+        found = np.zeros(len(self.chain.segments), bool)
+        found[[work.span[0] for work in self.works if work.op.name == _MAX_POOL]] = True
+        return self.segments.by_layer(found, np.logical_or)
+
+    @functools.cached_property
+    def results(self) -> dict[Value, Value]:
+        """For a value inside a function with its own derivative, the result of the same shape."""
+        ops = (op for op in self.graph.walk() if op.name == "custom" and op.outputs)
+        inner = ((op.outputs[0], x) for op in ops for body in op.bodies for x in body.walk())
+        return {v: own for own, x in inner for v in x.outputs if v.shape == own.shape}
 
     @functools.cached_property
     def spans(self) -> dict[Op, range]:
