@@ -1,8 +1,13 @@
 """Each kind of plan, compiled for H100s: what it sends and holds, against the mathematics."""
 
+import re
+
+import jax.numpy as jnp
+import optax
 import pytest
 
-from tests_compile.steps import LAYERS, PARAMETERS, PLANS, STREAM, checked, moved
+import meshwright as mw
+from tests_compile.steps import LAYERS, PARAMETERS, PLANS, STREAM, checked, moved, planned
 
 #: The bytes of the weights, or of their gradients, or of one of Adam's moments.
 WEIGHTS = 4 * PARAMETERS
@@ -98,3 +103,21 @@ def test_each_axis_of_a_mixed_plan_has_its_own_traffic():
     assert moved(check, kind="all-reduce", axis="data") == about(WEIGHTS / 2)
     assert moved(check, axis="tensor") >= (4 * LAYERS - 1) * STREAM / 2
     assert STREAM / 2 <= moved(check, kind="send") <= STREAM + 1024
+
+
+@pytest.mark.parametrize("name", ["one device", "data", "FSDP", "FSDP and tensor", "1F1B"])
+def test_the_estimate_of_memory_is_at_most_5_percent_under(name):
+    check = checked(name)
+    assert max(check.estimated_bytes) > 0.95 * check.peak_bytes
+
+
+def test_an_embedding_s_gradient_is_added_up_in_float32():
+    task = mw.Task(
+        lambda: {"table": jnp.zeros((64, 128)), "w": jnp.zeros((128, 128))},
+        lambda m, ids: jnp.tanh(m["table"][ids] @ m["w"]).mean(),
+        optax.sgd(0.1),
+        mw.Spec((8, 512), "int32"),
+        compute_dtype="bfloat16",
+    )
+    (program,) = mw.check(*planned(task)).programs
+    assert re.findall(r"= (\w+)\[64,128\]\S* scatter\(", program.as_text()) == ["f32"]

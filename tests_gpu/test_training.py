@@ -199,3 +199,17 @@ def test_the_measured_speeds_are_those_of_a_gpu():
     assert 1e11 < cluster.speeds.float32_flops < 1e16
     assert 1e11 < cluster.speeds.flops < 1e16
     assert 1e10 < cluster.speeds.memory_bandwidth < 3e13
+
+
+def test_a_frequent_token_s_gradient_keeps_counting():
+    """Added up in bfloat16, 4,096 equal terms would stop at about 256 of them."""
+    task = mw.Task(
+        lambda: {"table": jax.numpy.ones((4, 128)), "w": jax.numpy.eye(128)},
+        lambda model, ids: (model["table"][ids] @ model["w"]).astype("float32").mean(),
+        optax.sgd(1.0),
+        np.zeros((8, 512), np.int32),
+        compute_dtype="bfloat16",
+    )
+    trainer = mw.Trainer(task, plan_for(task))
+    trainer.step(task.batch)
+    np.testing.assert_allclose(1 - trainer.model()["table"][0], 1 / 128, rtol=1e-2)

@@ -1,4 +1,4 @@
-"""The estimate for a GPU's preset against real steps on one such GPU.
+"""The estimates for a GPU's preset, and for the GPU at hand, against real steps on it.
 
     python -m benchmarks.planning.gpu PRESET [CASE ...]
 
@@ -9,7 +9,6 @@ import argparse
 import concurrent.futures
 import dataclasses
 import multiprocessing
-import statistics
 import time
 
 import jax
@@ -63,7 +62,7 @@ def _random(leaf):
 
 
 def measure(preset, name):
-    """The plan's settings, then estimated and measured seconds, and the same of bytes."""
+    """A step's seconds and bytes, and the plans for the preset and for the GPU at hand."""
     mw.initialize()
     task = CASES[name][0]()
     plan = mw.plan(task, mw.Cluster(preset, 1), **CASES[name][1])
@@ -75,8 +74,9 @@ def measure(preset, name):
     assert np.isfinite(float(results[-1].loss))
     seconds = (time.perf_counter() - start) / _STEPS
     peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    settings = f"remat={plan.remat} remat_layers={plan.remat_layers}"
-    return settings, plan.estimate.step_seconds, seconds, plan.estimate.peak_bytes, peak
+    del trainer
+    pins = {name: getattr(plan, name) for name in ("microbatches", "remat", "remat_layers", "fuse")}
+    return seconds, peak, plan.estimate, mw.plan(task, **pins).estimate
 
 
 def main():
@@ -86,19 +86,18 @@ def main():
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in CASES]:
         parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(CASES)}")
-    print(
-        f"{'case':18} {'ms':>7} {'estimate':>8} {'error':>7} {'GB':>6} {'estimate':>8} {'error':>7}"
-    )
+    print(f"{'case':18} {'ms':>7} {'preset':>7} {'at hand':>7} {'GB':>6} {'estimate':>8}")
     errors, spawn = [], multiprocessing.get_context("spawn")
     for name in arguments.names or CASES:
         with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-            settings, *figures = pool.submit(measure, arguments.preset, name).result()
-        expected, seconds, nbytes, peak = figures
-        errors.append(expected / seconds - 1)
-        times = f"{seconds * 1e3:7.1f} {expected * 1e3:8.1f} {errors[-1]:+7.1%}"
-        sizes = f"{peak / 1e9:6.1f} {nbytes / 1e9:8.1f} {nbytes / peak - 1:+7.1%}"
-        print(f"{name:18} {times} {sizes}  {settings}", flush=True)
-    print(f"Time: mean {statistics.mean(map(abs, errors)):.1%}, worst {max(errors, key=abs):+.1%}")
+            seconds, peak, *estimates = pool.submit(measure, arguments.preset, name).result()
+        errors.append([each.step_seconds / seconds - 1 for each in estimates])
+        times = " ".join(f"{error:+7.1%}" for error in errors[-1])
+        sizes = f"{peak / 1e9:6.1f} {estimates[0].peak_bytes / peak - 1:+8.1%}"
+        print(f"{name:18} {seconds * 1e3:7.1f} {times} {sizes}", flush=True)
+    print(
+        "Mean error of time: {:.1%} by the preset, {:.1%} at hand".format(*np.abs(errors).mean(0))
+    )
 
 
 if __name__ == "__main__":

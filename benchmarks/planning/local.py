@@ -20,7 +20,7 @@ from flax import nnx
 import meshwright as mw
 from benchmarks.planning import gpt
 
-MEAN_ERROR, FROM_FASTEST = 0.15, 0.05
+MEAN_ERROR, FROM_FASTEST = 0.15, 0.03
 _RANDOM = np.random.default_rng(0)
 
 
@@ -55,12 +55,14 @@ TASKS = {"GPT": _gpt, "Llama": _llama, "MLP": _mlp}
 def pinned(devices):
     """The plans that are timed beside the planner's own."""
     plain = {"data": devices, "microbatches": 1, "shard": "none", "remat": "none"}
+    stages = plain | {"data": devices // 2, "stages": 2}
     return [
         plain,
         plain | {"shard": "optimizer", "microbatches": 2},
         plain | {"shard": "weights", "regather": True, "remat": "full"},
         plain | {"data": devices // 2, "tensor": 2, "sequence_parallel": False},
-        plain | {"data": devices // 2, "stages": 2, "microbatches": 4, "schedule": "1f1b"},
+        stages | {"microbatches": 4, "schedule": "1f1b"},
+        stages | {"microbatches": 4, "schedule": "zero-bubble"},
     ]
 
 

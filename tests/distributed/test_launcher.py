@@ -10,6 +10,7 @@ import commands
 import psutil
 import pytest
 
+import meshwright as mw
 from meshwright.distributed import launcher as launcher_module
 
 pytestmark = pytest.mark.slow
@@ -208,3 +209,14 @@ def test_a_module_runs_as_python_would_run_it(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = commands.run("launch", "-n", 1, "-m", "mine", "-m", "x")
     assert (done.returncode, done.stdout) == (0, "['-m', 'x']\n")
+
+
+def test_a_plan_that_every_process_prints_shows_once(script):
+    path = script("""
+        plan = mw.Plan(data=2)
+        print(plan)
+        print(index, "has", len(str(plan).splitlines()), "lines")
+    """)
+    lines = commands.run("launch", "-n", "2", path).stdout.splitlines()
+    own = ["0 has 2 lines", "1 has 2 lines"]
+    assert sorted(lines) == sorted([*own, *str(mw.Plan(data=2)).splitlines()])

@@ -13,13 +13,14 @@ from meshwright.hardware import local, probes
     ("name", "platform", "figures"),
     [
         ("a100", "gpu", (312e12, 80e9, 2.0e12, 300e9, 1)),
+        ("A100 40GB", "gpu", (312e12, 40e9, 1555e9, 300e9, 1)),
         ("H100", "gpu", (989e12, 80e9, 3.35e12, 450e9, 1)),
         ("h200", "gpu", (989e12, 141e9, 4.8e12, 450e9, 1)),
         ("b200", "gpu", (2250e12, 180e9, 8e12, 900e9, 1)),
-        ("tpu-v4", "tpu", (275e12, 32e9, 1.2e12, 45e9, 6)),
-        ("TPU v5e", "tpu", (197e12, 16e9, 0.82e12, 45e9, 4)),
-        ("v5p", "tpu", (459e12, 95e9, 2.76e12, 90e9, 6)),
-        ("tpu_v6e", "tpu", (918e12, 32e9, 1.6e12, 90e9, 4)),
+        ("tpu-v4", "tpu", (275e12, 32 * 2**30, 1.2e12, 45e9, 6)),
+        ("TPU v5e", "tpu", (197e12, 16 * 2**30, 819e9, 45e9, 4)),
+        ("v5p", "tpu", (459e12, 95 * 2**30, 2765e9, 90e9, 6)),
+        ("tpu_v6e", "tpu", (918e12, 32 * 2**30, 1638e9, 90e9, 4)),
     ],
 )
 def test_presets_have_the_vendors_figures(name, platform, figures):

@@ -39,6 +39,13 @@ def test_published_steps(run):
     assert found.step_seconds == pytest.approx(run.seconds, rel=0.06)
 
 
+@pytest.mark.parametrize("name", ["h100-pax-126m", "a100-mpt-7b-32768", "v4-22b-x4"])
+def test_published_steps_with_fused_kernels(name):
+    (run,) = (run for run in runs.TABLE if run.name == name)
+    found = mw.plan(run.task(), run.cluster, **run.pins).estimate
+    assert found.step_seconds == pytest.approx(run.seconds, rel=0.08)
+
+
 def test_a_tensor_group_is_best_as_large_as_a_host():
     """Figure 13 of Narayanan et al. 2021."""
     task = big(20480, 32, 128, 32)
@@ -69,7 +76,10 @@ def test_schedules_trade_the_bubble_against_memory():
     )
     chunked = estimate(task, 64, schedule="interleaved", chunks=3, **pins)
     assert plain.bubble == pytest.approx(7 / (64 + 7), abs=0.025)
-    assert max(zero.bubble, chunked.bubble) < 0.7 * plain.bubble
+    assert chunked.bubble < 0.7 * plain.bubble
+    f, b, w, _ = dataclasses.astuple(zero.pieces[1])
+    idle = 7 * (f + b - w)  # Table 2 of Qi et al. 2024.
+    assert zero.bubble == pytest.approx(idle / (64 * (f + b + w) + idle), abs=0.025)
     assert gpipe.memory[0]["activations"] == pytest.approx(8 * plain.memory[0]["activations"])
     assert chunked.memory[0]["activations"] > plain.memory[0]["activations"]
 
@@ -82,7 +92,11 @@ def test_activations_follow_the_published_formulas():
         return estimate(task, 8, tensor=8, microbatches=1, **pins).memory[0]["activations"] / unit
 
     assert kept(remat="full") == pytest.approx(2, rel=0.1)
-    assert kept(remat="none") == pytest.approx(10 + 24 / 8 + 5 * 64 * 2048 / 6144 / 8, rel=0.2)
+    # A scan keeps less than the formula, as it derives whatever is cheap again.
+    layers = estimate(gpt.task(6144, 4, 64, 4), 8, tensor=8, microbatches=1, remat="none")
+    written_out = layers.memory[0]["activations"] / (unit * 4 / 48)
+    assert written_out == pytest.approx(10 + 24 / 8 + 5 * 64 * 2048 / 6144 / 8, rel=0.2)
+    assert kept(remat="selective") < kept(remat="none") < written_out
     assert kept(remat="selective", sequence_parallel=True) < 34 / 8 < kept(remat="selective")
 
 

@@ -70,7 +70,7 @@ def test_pins_that_work_badly_get_a_note():
     assert "does nothing with tensor=1" in notes(tensor=1, sequence_parallel=True)
     roomy = mw.Cluster("h100", 1)
     peak = mw.plan(TASK, roomy).estimate.peak_bytes
-    assert "MEM_FRACTION" in notes(mw.Cluster("h100", 1, memory=peak))
+    assert "MEM_FRACTION" in notes(mw.Cluster("h100", 1, memory=peak), microbatches=1, remat="none")
     assert "call mw.initialize()" in notes(mw.Cluster("h100", 1, memory=peak / 0.8))
     assert "GPU's memory" not in notes(roomy)
 

@@ -96,7 +96,7 @@ def test_alternatives_are_plans_that_say_why_they_lost():
     for other in plan.alternatives:
         assert (other.devices, other.remat, other.alternatives) == (16, "none", ())
         assert other.estimate.step_seconds > 0.985 * plan.estimate.step_seconds
-        assert re.search("longer, mostly for|simpler", other.notes[0])
+        assert re.search(r"longer: .* for '.*' against|simpler", other.notes[0])
         pins = {name: getattr(other, name) for name in SETTINGS}
         assert mw.plan(medium(), a100(16), **pins).estimate == other.estimate
 

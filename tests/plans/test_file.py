@@ -52,23 +52,33 @@ def test_a_file_of_format_1_opens_and_trains():
         mw.Trainer(toys.language_task(layers=3), plan)
 
 
-DEGREES = {"context": 1, "shard_group": None, "expert": 1}
+ADDED = {"fuse": True, "context": 1, "shard_group": None, "expert": 1, "remat_layers": None}
+
+
+def contains(new, old):
+    if isinstance(old, dict):
+        return all(contains(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    return new == old
 
 
 def test_a_file_of_format_1_loses_nothing_and_fuses(tmp_path):
     mw.Plan.load(FORMAT_1).save(tmp_path / "plan.json")
     old, new = (json.loads(path.read_text()) for path in (FORMAT_1, tmp_path / "plan.json"))
-    added = {"fuse": True, **DEGREES}
-    others = [other | added for other in old["alternatives"]]
-    assert new == old | {"format_version": 2, **added, "alternatives": others}
+    others = [other | ADDED for other in old["alternatives"]]
+    assert contains(new, old | {"format_version": 2, **ADDED, "alternatives": others})
 
 
 def test_a_file_of_format_2_loses_nothing(tmp_path):
     plan = mw.Plan.load(FORMAT_2)
     plan.save(tmp_path / "plan.json")
-    old, new = (json.loads(path.read_text()) for path in (FORMAT_2, tmp_path / "plan.json"))
-    assert new == old | DEGREES | {"alternatives": [x | DEGREES for x in old["alternatives"]]}
-    assert plan == dataclasses.replace(mw.Plan.load(FORMAT_1), fuse=False)
+    assert contains(*(json.loads(path.read_text()) for path in (tmp_path / "plan.json", FORMAT_2)))
+    assert (plan.fuse, plan.remat_layers, plan.estimate.links["tensor"]) == (
+        False,
+        1,
+        "within a host",
+    )
 
 
 def test_a_whole_number_may_have_a_point(edited):
@@ -85,9 +95,8 @@ def test_an_editor_s_encoding_changes_nothing(tmp_path, encoding):
     ("change", "message"),
     [
         (lambda d: d.update(format_version=3, new=1), "format version 3.*up to 2"),
-        (lambda d: d.update(format_version=2), "lacks 'fuse'"),
-        (lambda d: d.update(context=1, expert=1), "lacks 'shard_group'"),
-        (lambda d: d.update(DEGREES, shard_group=3), "damaged. shard_group=3 does not divide"),
+        (lambda d: d.update(format_version=2), "lacks 'context'"),
+        (lambda d: d.update(shard_group=3), "damaged. shard_group=3 does not divide"),
         (lambda d: d.update(alternatives=[3]), "'alternatives/0' must be an object"),
         (lambda d: d.pop("format_version"), "damaged.*format_version"),
         (lambda d: d.pop("stages"), "lacks 'stages'"),

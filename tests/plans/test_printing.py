@@ -45,7 +45,12 @@ def test_a_plan_shows_its_estimate_and_why_the_others_lost():
         ({"data": 2, "shard": "optimizer"}, ["ZeRO-1"]),
         ({"data": 2, "shard": "weights", "regather": True}, ["FSDP (ZeRO-3)"]),
         ({"data": 2, "shard": "weights"}, []),
-        ({"shard": "optimizer", "stages": 2, "schedule": "zero-bubble"}, ["ZB-H1"]),
+        (
+            {"shard": "optimizer", "stages": 2, "schedule": "zero-bubble"},
+            ["pipeline parallelism, ZB-H1"],
+        ),
+        ({"data": 2, "remat": "full"}, ["data parallelism, activation checkpointing"]),
+        ({"tensor": 2, "sequence_parallel": True}, ["tensor parallelism, sequence parallelism"]),
     ],
 )
 def test_a_plan_says_what_the_field_calls_it(settings, names):

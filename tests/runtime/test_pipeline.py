@@ -48,7 +48,8 @@ def test_any_pipeline_equals_one_device(seed):
         tensor=tensor,
         shard=shard,
         regather=shard == "weights" and pick(False, True),
-        remat=pick("none", "selective", "full"),
+        remat=(remat := pick("none", "selective", "full")),
+        remat_layers=None if remat == "none" else pick(None, 1),
         microbatches=microbatches,
     )
 

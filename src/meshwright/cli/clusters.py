@@ -15,7 +15,10 @@ def clusters(text: str, memory: str | None, reserve: str | None) -> list["mw.Clu
     """The clusters that the flag names, from the smallest."""
     named = re.fullmatch(rf"\s*([^:/\\]+?)\s*:(\s*{_SIZE}\s*(,\s*{_SIZE}\s*)*)", text)
     if named and not Path(text).is_file():
-        sizes = {(int(each), int(count or 0)) for each, count in re.findall(_SIZE, named[2])}
+        sizes = {
+            (int(each), int(count) if count else None)
+            for each, count in re.findall(_SIZE, named[2])
+        }
         within("The number of sizes in --cluster", len(sizes), _MOST_SIZES)
         found = {_cluster(named[1], *size, memory, reserve) for size in sizes}
         return sorted(found, key=lambda cluster: (cluster.devices, cluster.hosts))
@@ -28,9 +31,9 @@ def clusters(text: str, memory: str | None, reserve: str | None) -> list["mw.Clu
 
 
 def _cluster(
-    name: str, each: int, slices: int, memory: str | None, reserve: str | None
+    name: str, each: int, slices: int | None, memory: str | None, reserve: str | None
 ) -> "mw.Cluster":
-    devices = within("The count of devices", each * (slices or 1), MOST_DEVICES)
+    devices = within("The count of devices", each * (1 if slices is None else slices), MOST_DEVICES)
     if slices and (most := mw.Cluster(name, each).host_devices) < each:
         raise Error(
             f"--cluster {name}:{each}x{slices} is {slices} hosts or slices of {each} devices, and "

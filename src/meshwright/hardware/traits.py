@@ -86,3 +86,6 @@ TRAITS = {
         cache=2**24,
     ),
 }
+
+#: Published runs had slower kernels than XLA and cuDNN now give. These were timed on one H100.
+TIMED_GPU = dataclasses.replace(TRAITS["gpu"], attention=0.75, fused=0.7, replayed=0)

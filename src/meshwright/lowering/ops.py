@@ -109,6 +109,10 @@ class Lowering:
             return [_flat_matmul(op, *args)]
         if op.name == "conv_general_dilated" and self._may_be_partly_replicated(op):
             return [_manual_convolution(op, self.mesh, *args)]
+        if _is_narrow_lookup(op):
+            # A GPU adds up a scatter in the table's type, where 16 bits stop counting at 256.
+            table = jnp.asarray(args[0], wide(op.inputs[0].dtype))
+            return [x.astype(op.outputs[0].dtype) for x in apply(op, [table, *args[1:]])]
         if op.name == "cumsum":
             # In JAX 0.10.2, XLA merges the gradient of a slice into that of a short cumulative sum
             # wrongly, for some row counts. The barrier keeps them apart.
@@ -214,6 +218,14 @@ def _manual_convolution(op: Op, mesh: Mesh, images: jax.Array, kernel: jax.Array
         check_vma=False,
     )(images, kernel)
     return lax.slice_in_dim(result, 0, op.outputs[0].shape[made], axis=made)
+
+
+def _is_narrow_lookup(op: Op) -> bool:
+    """Whether it reads a 16-bit table, such as an embedding, whose entries it may read often."""
+    if op.name != "gather" or op.params["unique_indices"] or not is_inexact(table := op.inputs[0]):
+        return False
+    shared = table.row_dim is None and not op.params["dimension_numbers"].operand_batching_dims
+    return shared and wide(table.dtype) != table.dtype
 
 
 def _has_leading_dims(op: Op) -> bool:

@@ -12,7 +12,7 @@ from meshwright.hardware.cluster import Cluster
 from meshwright.hardware.compile_targets import card_memory
 from meshwright.hardware.gpu_memory import share_notes
 from meshwright.hardware.targets import Target
-from meshwright.hardware.traits import TRAITS
+from meshwright.hardware.traits import TIMED_GPU, TRAITS
 from meshwright.lowering.fusion import kernel_notes
 from meshwright.lowering.step import findings_of
 from meshwright.parallel.context.sequence import require_attention
@@ -34,12 +34,13 @@ from meshwright.plans.plan import Plan
 from meshwright.plans.settings import settings_by_name
 from meshwright.sharding.layouts import LayoutMap
 from meshwright.task import Task, TracedTask, traced
+from meshwright.text.figures import human_seconds
 
 # A step with fewer operations than this is over in a millisecond or two under any plan.
 _TINY = 2e8
 # The share of a step by which a plan must beat a simpler one. Measured speeds are noisy.
 _MARGIN, _MEASURED_MARGIN = 0.01, 0.03
-# Keeping the whole batch gets a word about speed if it costs more than this factor.
+# A difference in speed gets a note if it is more than this factor.
 _WORTH_A_WORD = 1.05
 # Tiles that compute no more than this share of the scores are the faster, even computed twice.
 _MAKES_UP = 0.7
@@ -89,13 +90,9 @@ class _Search:
         self._tiny = load.operations < _TINY
         untimed = self._tiny and cluster.members
         speeds = presets.UNTIMED[cluster.platform] if untimed else cluster.speeds
-        rates = Rates(
-            cluster.platform,
-            cluster.devices,
-            cluster.host_devices,
-            speeds,
-            TRAITS[cluster.platform],
-        )
+        at_hand = cluster.platform == "gpu" and speeds.measured
+        traits = TIMED_GPU if at_hand else TRAITS[cluster.platform]
+        rates = Rates(cluster.platform, cluster.devices, cluster.host_devices, speeds, traits)
         self._estimator = Estimator(Footprint(load), rates)
         self._ties = Ties(_MEASURED_MARGIN if speeds.measured else _MARGIN, speeds.dispatch)
         self._ranking = self._ranking_for(cluster.usable)
@@ -162,9 +159,7 @@ class _Search:
         if not (self._load.fuse or "fuse" in self._pins):
             notes.append("Not fused: tiles would be computed twice, and the whole arrays fit.")
         reports = tuple(self._plan(x, why_it_lost(x, winner)).report for x in others)
-        step = self._candidates.step(winner.choice)
-        estimate = explained(winner.estimate, step, self._estimator, self._cluster)
-        return self._plan(winner, *notes).with_report(alternatives=reports, estimate=estimate)
+        return self._plan(winner, *notes).with_report(alternatives=reports)
 
     @property
     def _widest(self) -> int:
@@ -176,7 +171,7 @@ class _Search:
         derived = tensor_layouts(self._task, step.plan.tensor, self._candidates.pinned)
         draft = Plan(**settings_by_name(step.plan)).with_report(
             notes=(*notes, *derived.notes, *step.tensor.notes),
-            estimate=ranked.estimate,
+            estimate=explained(ranked.estimate, step, self._estimator, self._cluster),
             device_ids=tuple(device.id for device in self._cluster.members),
             pinned=frozenset(self._pins),
         )
@@ -214,12 +209,24 @@ class _Search:
                 f"No plan leaves {cluster.reserve:.0%} of the given memory in reserve. This one "
                 f"takes {peak / cluster.memory:.0%}. If that is all a device has, it may run out."
             )
-        elif cluster.platform == "gpu" and not cluster.members:
+        if cluster.platform == "gpu" and not cluster.members:
             yield from share_notes(peak / card_memory(cluster))
+        if cluster.preset in ("h100", "h200") and not self._tiny:
+            yield from self._timed_notes(winner)
         if winner.choice.shard_group and winner.choice.shard == "none":
             yield "shard_group does nothing with shard='none'. Pin shard='weights' for HSDP."
         if winner.choice.sequence_parallel and winner.choice.tensor == 1:
             yield "sequence_parallel does nothing with tensor=1. Pin a larger tensor."
+
+    def _timed_notes(self, winner: Ranked) -> Iterator[str]:
+        rates = dataclasses.replace(self._estimator.rates, traits=TIMED_GPU)
+        timed = Estimator(self._estimator.footprint, rates)
+        seconds = timed.estimate(self._candidates.step(winner.choice)).step_seconds
+        if winner.estimate.step_seconds > _WORTH_A_WORD * seconds:
+            yield (
+                "The estimate follows published runs. With kernels as fast as cuDNN's and XLA's "
+                f"were on one H100, a step takes {human_seconds(seconds)}."
+            )
 
     def _failure(self) -> Error:
         if self._ranking.smallest is not None:

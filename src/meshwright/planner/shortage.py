@@ -31,7 +31,7 @@ def shortage(
     """`least` is the choice that needs the least memory."""
     estimate = estimator.estimate(candidates.step(least))
     fullest = max(estimate.memory, key=lambda stage: sum(stage.values()))
-    kinds = sorted((kind for kind in fullest if fullest[kind]), key=lambda kind: -fullest[kind])
+    kinds = sorted(fullest, key=lambda kind: -fullest[kind])
     names = {kind: kind if label(kind) == kind else f"{label(kind)} ({kind})" for kind in kinds}
     taken = ", ".join(f"{names[kind]} {human_bytes(fullest[kind])}" for kind in kinds)
     agreeing = " that agrees with the pins" if pins else ""

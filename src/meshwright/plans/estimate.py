@@ -59,7 +59,7 @@ class Estimate:
         pieces: The times of each piece, in order.
         tokens_per_second: For the whole cluster. `None` if the batch has no table of token ids.
         parts: The largest parts of the fullest stage's "working" bytes, and of the seconds of
-            "other operations". Alternatives have none.
+            "other operations".
         links: For each degree above 1, where its devices lie: "within a host", "across hosts",
             or the same of slices.
     """

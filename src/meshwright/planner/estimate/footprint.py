@@ -73,25 +73,29 @@ class Footprint:
         worst = by_stage(
             np.maximum.reduceat(total, held.starts), step.staging.placement, np.maximum
         )
-        return float((sum(self._lasting(step, in_flight).values()) + worst).max())
+        lasting = self._lasting(step, in_flight)
+        # An estimate rounds each kind.
+        return float((sum(lasting.values()) + worst).max()) - len(lasting) / 2
 
     def by_kind(self, step: Step, in_flight: Array) -> dict[str, Array]:
         """Each stage's bytes at its peak, given those that its micro-batches in flight keep."""
         kinds, moments, at = self._lasting(step, in_flight), self._moments(step), self._worst(step)
-        # The activations are given at their most, less only what no gradients have replaced.
+        # Gradients that have taken the place of residuals still count as those.
         gradients = kinds["gradients"] - moments.absent[at]
-        replaced = np.minimum(gradients, moments.freed[at])
+        replaced = np.minimum(gradients, moments.freed[at]) * (not self._loops(step))
         kinds["gradients"] = gradients - replaced
         kinds["activations"] = kinds["activations"] - moments.freed[at] + replaced
-        working = np.sum([each[at] for each in moments.working.values()], 0)
-        return kinds | {"gathered": moments.gathered[at] + kinds["gathered"], "working": working}
+        kinds["gathered"] = kinds["gathered"] + moments.gathered[at]
+        kinds["working"] = kinds["working"] + sum(each[at] for each in moments.working.values())
+        return kinds
 
     def working(self, step: Step, stage: int) -> dict[str, float]:
         """The parts of a stage's temporaries at its peak."""
         at, chain = self._worst(step)[stage], self.load.chain
         layer = chain.segments[max(i for i in chain.layers if i <= at)].name or "the first layer"
         parts = self._moments(step).working.items()
-        return {name.format(layer): float(each[at]) for name, each in parts}
+        found = {name.format(layer): float(each[at]) for name, each in parts}
+        return found | {"the batch": self._batch_bytes(step) * (stage == 0)}
 
     def _worst(self, step: Step) -> Array:
         """For each stage, the segment in whose backward pass the most is live."""
@@ -110,15 +114,18 @@ class Footprint:
         if Pipeline.of(step).splits:
             waiting = np.minimum(stage + 1, step.microbatches.count)
             in_flight = in_flight + self.activations(step).handed * waiting
-        # The batch, and the same dealt into micro-batches.
-        batch = self._batch / plan.data * (1 + self._loops(step)) * (stage == 0)
         return {
             "weights": own.weights + copies.weights,
             "gradients": own.sums + copies.sums,
             "slots": own.slots + self.state.loose * (stage == 0),
-            "activations": in_flight + batch,
+            "activations": in_flight,
             "gathered": own.copies + copies.copies,
+            "working": self._batch_bytes(step) * (stage == 0),
         }
+
+    def _batch_bytes(self, step: Step) -> float:
+        """The batch, and the same dealt into micro-batches."""
+        return float(self._batch / step.plan.data * (1 + self._loops(step)))
 
     def _loops(self, step: Step) -> bool:
         return step.microbatches.count > 1 or step.staging.pipelined
@@ -147,7 +154,8 @@ class Footprint:
         # A gather runs beside the layer before it, and a scatter beside the one after it.
         before, after = load.segments.before, load.segments.after
         gathered = used.regathered + np.maximum(before(used.regathered), after(used.regathered))
-        gradients = used.fresh + used.scattered + after(used.scattered) * ~scans.scanned
+        fresh = np.where(load.segments.multiplies, used.fresh, used.wide - used.scattered)
+        gradients = fresh + used.scattered + after(used.scattered) * ~scans.scanned
         gradients += used.wide_experts
         # A scan stacks all its layers' gradients, and one that is split copies its weights too.
         stacked = np.where(used.regathered > 0, held.last.sums, held.last.fresh)

@@ -33,6 +33,8 @@ class Segments:
         self._lengths = np.diff([*chain.layers, self._count])
         self._spans = {span for span in chain.made.values() if len(span) > 1}
         self._has_matmul = np.logical_or.reduceat([x.matmuls for x in chain.segments], chain.layers)
+        self.multiplies = np.repeat(self._has_matmul, self._lengths)
+        """For each segment, whether its layer has a matmul."""
         self.runs = functools.cache(self._runs)
         self.recomputed = functools.cache(self._recomputed)
 

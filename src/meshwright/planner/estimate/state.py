@@ -32,6 +32,8 @@ class Sizes(NamedTuple):
     """What each pass gathers."""
     fresh: Any
     """A micro-batch's gradients, as matmuls write them."""
+    wide: Any
+    """The same in the wide type, as a lookup writes them."""
     scattered: Any
     """Those that are reduce-scattered at once, in the wide type."""
     wide_experts: Any
@@ -156,6 +158,7 @@ class StateBytes:
             read=read,
             regathered=read * each,
             fresh=read * kind.trained,
+            wide=whole * summed,
             scattered=whole * summed * each,
             wide_experts=whole
             * summed

@@ -108,9 +108,9 @@ def _create(array: Shards, info: Any, transaction: ts.Transaction) -> "ts.Future
         process_index=jax.process_index(),
         arg=ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
     )
-    return ts.open(
-        ts.Spec(spec), create=True, open=True, context=info.ts_context, transaction=transaction
-    )
+    # Some releases of Orbax leave the type out of the spec.
+    options = {"dtype": array.dtype, "context": info.ts_context, "transaction": transaction}
+    return ts.open(ts.Spec(spec), create=True, open=True, **options)
 
 
 def _open(info: Any) -> "ts.Future[ts.TensorStore]":
