@@ -14,8 +14,9 @@ from meshwright.planner.estimate.estimator import Estimator
 from meshwright.plans.estimate import Estimate
 
 ALTERNATIVES = 4
-# Choices that must be slower than the best by this factor are not looked at more closely.
-_HOPELESS = 1.5
+# Choices that must be slower than the best by this factor are not looked at more closely. Once
+# there are plenty to take the alternatives from, the second factor holds.
+_HOPELESS, _PLENTY, _NO_RIVAL = 1.5, 200, 1.05
 # The most simulations that look for the fastest choice.
 _SIMULATIONS = 12
 
@@ -126,11 +127,13 @@ class Ranking:
 
     def _rough(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """The seconds of each choice that may fit and is not hopeless."""
-        bounds = {choice: self._least(_unpipelined(choice)) / choice.stages for choice in choices}
+        fewest = {"remat": "none"} if self._by_layer else {}
+        bounds = {c: self._least(_unpipelined(c, **fewest)) / c.stages for c in choices}
         seconds: dict[Choice, float] = {}
         best = math.inf
         for choice in sorted(choices, key=bounds.__getitem__):
-            if bounds[choice] > _HOPELESS * best and len(seconds) > ALTERNATIVES:
+            factor = _HOPELESS if len(seconds) < _PLENTY else _NO_RIVAL
+            if bounds[choice] > factor * best and len(seconds) > ALTERNATIVES:
                 break
             if self._may_fit(choice):
                 seconds[choice] = self._rough_seconds(choice)
@@ -188,9 +191,9 @@ def _degrees(choice: Choice) -> tuple[int, ...]:
     return choice.data, choice.context, choice.tensor, choice.stages, choice.expert
 
 
-def _unpipelined(choice: Choice) -> Choice:
+def _unpipelined(choice: Choice, **changes: Any) -> Choice:
     """The choice with the same work for a micro-batch, and no cuts to find."""
-    whole = choice._replace(shard="none", regather=False, shard_group=None)
+    whole = choice._replace(shard="none", regather=False, shard_group=None, **changes)
     return whole._replace(stages=1, schedule="1f1b", chunks=1)
 
 

@@ -39,7 +39,7 @@ from meshwright.text.figures import human_seconds
 # A step with fewer operations than this is over in a millisecond or two under any plan.
 _TINY = 2e8
 # The share of a step by which a plan must beat a simpler one. Measured speeds are noisy.
-_MARGIN, _MEASURED_MARGIN = 0.01, 0.03
+_MARGIN, _MEASURED_MARGIN = 0.01, 0.015
 # A difference in speed gets a note if it is more than this factor.
 _WORTH_A_WORD = 1.05
 # Tiles that compute no more than this share of the scores are the faster, even computed twice.

@@ -18,6 +18,7 @@ from meshwright.planner.estimate.workload import Workload
 _LIVE_TILES = {CROSS_ENTROPY: 2, ATTENTION: 3.5}
 # The share of a program's temporaries that is lost between them. Barriers around gathers add to it.
 _GAPS, _GAPS_IN_SHARDS = 0.08, 0.13
+_CACHED = 1024
 _LOSS_TILES = "tiles of the loss"
 
 
@@ -50,9 +51,9 @@ class Footprint:
 
     def __init__(self, load: Workload) -> None:
         self.load, self.state = load, StateBytes(load)
-        self._activations = functools.cache(self._activations_of)
+        self._activations = functools.lru_cache(_CACHED)(self._activations_of)
         self._share = functools.cache(functools.partial(Share, load))
-        self._weights = functools.cache(self._weights_of)
+        self._weights = functools.lru_cache(_CACHED)(self._weights_of)
         self._batch = sum(value.nbytes for value in load.loss.leaves)
 
     def share(self, step: Step) -> Share:
