@@ -16,6 +16,9 @@ _WARM_UP_STEPS = 2
 # The ResNet magnifies rounding: one plain loop and the same with its rows reversed differ by 3e-6
 # in the first four steps, and by 2e-4 within ten.
 _COMPARED_STEPS = {"resnet": 4}
+# The long job learns its one batch by heart. In bfloat16 its two peers differ from each other by
+# 1e-3 in the first four steps, and by 5e-2 at the tenth.
+_COMPARED_IN_16_BITS = _COMPARED_STEPS | {"long": 4}
 
 
 def parse():
@@ -82,7 +85,8 @@ def main():
         arguments.save.write_text(json.dumps({"seconds": seconds, "losses": losses}))
     print(f"On {machine}\n{report.table(seconds, peaks, machine.rows)}")
     for job in dict.fromkeys(CONTENDERS[name].job for name in losses):
-        steps = slice(_COMPARED_STEPS.get(job))
+        limits = _COMPARED_STEPS if machine.dtype == "float32" else _COMPARED_IN_16_BITS
+        steps = slice(limits.get(job))
         shared = {name: x[steps] for name, x in losses.items() if CONTENDERS[name].job == job}
         compare(shared, report.LOSS_TOLERANCES[machine.dtype])
 

@@ -124,21 +124,19 @@ def _compare(out: output.Output, name: str, found: Sequence[Quote], page: Path |
     from meshwright.plans.page import body
 
     subject = _subject(name, found)
-    refusals = [f"On {x.size} devices: {x.refusal}" for x in found if x.refusal]
+    notes = [f"For {x.size}: {x.refusal}" for x in found if x.refusal]
+    last = [x for x in found if x.plan][-1]
+    notes += [f"For {last.size}: {note}" for note in (last.plan.notes if last.plan else ())]
     if out.records is None:
-        paragraphs = [
-            f"{subject}\n",
-            quotes.quotes_table(found),
-            *(f"\n{wrapped(x)}" for x in refusals),
-        ]
-        out.say("\n".join(map(str, paragraphs)))
+        listed = ["\nNotes", *(wrapped(f"- {note}") for note in notes)] * bool(notes)
+        out.say("\n".join([f"{subject}\n", str(quotes.quotes_table(found)), *listed]))
     if page is not None:
         plans = [
             html.details(f"The plan for {x.size}", body(x.plan.report, x.cluster.memory), True)
             for x in found
             if x.plan
         ]
-        elements = [*quotes_page.body(found), *html.notes(refusals), *plans]
+        elements = [*quotes_page.body(found), *plans, *html.notes(notes)]
         disk.write_text(page, html.page(subject, elements))
     out.record(**quotes.to_json(found, plans=True))
 

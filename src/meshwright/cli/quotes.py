@@ -112,25 +112,25 @@ class Quote:
 
 #: The figures that are shown, each with its heading and its format.
 COLUMNS: dict[str, tuple[str, Any]] = {
-    "step_seconds": ("step time", human_seconds),
-    "peak_bytes": ("memory", human_bytes),
+    "days": ("days", human_number),
+    "dollars": ("dollars", lambda x: f"${x:,.{2 if x < 100 else 0}f}"),
+    "device_hours": ("device-hours", human_number),
     "tokens_per_second": ("tokens/s", human_number),
     "rows_per_second": ("rows/s", human_number),
     "mfu": ("MFU", "{:.1%}".format),
-    "days": ("days", human_number),
-    "device_hours": ("device-hours", human_number),
-    "dollars": ("dollars", lambda x: f"${x:,.{2 if x < 100 else 0}f}"),
+    "step_seconds": ("step time", human_seconds),
+    "peak_bytes": ("memory", human_bytes),
 }
 
 
 def quotes_table(quotes: Sequence[Quote]) -> Table:
     """A row for each size."""
     keys = [key for key in COLUMNS if any(key in quote.figures for quote in quotes)]
-    rows = [["devices", "batch", *(COLUMNS[key][0] for key in keys), "best plan"]]
+    rows = [["devices", *(COLUMNS[key][0] for key in keys), "batch", "best plan"]]
     for quote in quotes:
         figures = quote.figures
         cells = [COLUMNS[key][1](figures[key]) if figures else "-" for key in keys]
-        rows.append([quote.size, f"{quote.rows:,}", *cells, brief(quote.plan)])
+        rows.append([quote.size, *cells, f"{quote.rows:,}", brief(quote.plan)])
     return Table(quotes[0].run.title, rows, right=len(keys) + 2, remarks=1)
 
 

@@ -61,6 +61,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array)
 
 
+def wide(dtype: Any) -> Any:
+    """The type in which values of `dtype` are added up."""
+    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+
+
 def is_inexact(array: Any) -> bool:
     """Whether an array, or its description, has a type that can have a gradient."""
     return bool(jnp.issubdtype(array.dtype, np.inexact))

@@ -1,11 +1,12 @@
 """Microbenchmarks of the local devices: matmuls, memory bandwidth, collectives and dispatch.
 
 Every device runs each probe at once, as in a training step, so simulated devices that share cores
-each get their share. Counts are fixed beforehand, since processes must run the same collectives.
+each get their share. The counts of collectives are fixed, since all processes must run the same.
 """
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from meshwright.sharding.topology import device_grid, host_size
 
 _AXES = ("network", "link")
 _TRIALS = 4
+_LEAST_SECONDS = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +80,8 @@ def _link(mesh: Mesh, axis: str, work: _Work) -> Link:
         return jax.lax.pmean(x, axis)
 
     size, hops = mesh.shape[axis], 2 * (mesh.shape[axis] - 1)
-    small = _seconds(mesh, reduce, (size,), jnp.float32, max(4, 64 // size))
-    large = _seconds(mesh, reduce, (work.message_bytes // 4,), jnp.float32, 2)
+    small = _seconds(mesh, reduce, (size,), jnp.float32, max(4, 64 // size), alone=False)
+    large = _seconds(mesh, reduce, (work.message_bytes // 4,), jnp.float32, 2, alone=False)
     # On a busy machine noise can make the two times alike.
     return Link(hops * work.message_bytes / size / max(large - small, large / 4), small / hops)
 
@@ -99,8 +101,12 @@ def _seconds(
     dtype: Any,
     count: int,
     operand: tuple[int, ...] = (1,),
+    alone: bool = True,
 ) -> float:
-    """The time of `x = step(x, y)` on every device, where `x` has `shape` and `y` has `operand`."""
+    """The time of `x = step(x, y)` on every device, where `x` has `shape` and `y` has `operand`.
+
+    Where each device works `alone`, a fast one repeats it more than `count` times.
+    """
 
     def repeat(x: jax.Array, y: jax.Array, count: jax.Array) -> Any:
         return jax.lax.fori_loop(0, count, lambda _, x: step(x, y), x)
@@ -111,7 +117,15 @@ def _seconds(
     )
     # The count is an argument, or XLA could merge the repeats into one pass.
     program, y = jax.jit(each, donate_argnums=0), _fill(mesh, operand, dtype)
-    return _best(lambda x: program(x, y, count), _fill(mesh, shape, dtype)) / count
+
+    def trial(count: int) -> float:
+        return _best(lambda x: program(x, y, count), _fill(mesh, shape, dtype))
+
+    seconds = trial(count)
+    if alone and seconds < _LEAST_SECONDS:  # Starting the program would be much of that.
+        count = math.ceil(2 * count * _LEAST_SECONDS / seconds)
+        seconds = trial(count)
+    return seconds / count
 
 
 def _fill(mesh: Mesh, shape: tuple[int, ...] = (1,), dtype: Any = jnp.float32) -> jax.Array:

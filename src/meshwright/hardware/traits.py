@@ -88,4 +88,4 @@ TRAITS = {
 }
 
 #: Published runs had slower kernels than XLA and cuDNN now give. These were timed on one H100.
-TIMED_GPU = dataclasses.replace(TRAITS["gpu"], attention=0.75, fused=0.7, replayed=0)
+TIMED_GPU = dataclasses.replace(TRAITS["gpu"], attention=0.75, fused=0.7, replayed=0, probed=1)

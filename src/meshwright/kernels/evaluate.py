@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshwright.frontends.base import wide
 from meshwright.ir.draws import bits_at
 from meshwright.ir.interpreter import apply
 from meshwright.kernels.arrays import Named, Sizes
@@ -187,7 +188,10 @@ def _pick(tile: Tile, node: Node, entries: Named, index: Named) -> Named:
 
 def _lookup(tile: Tile, node: Node, table: Named, index: Named) -> Named:
     at = table.dims.index(node.layout[0][0])
-    found = jnp.take(table.array, _clipped(node, index).array, at, mode="clip")
+    # Its gradient is a scatter, which a GPU adds up in the table's type.
+    entries = table.array.astype(wide(table.array.dtype))
+    found = jnp.take(entries, _clipped(node, index).array, at, mode="clip")
+    found = found.astype(table.array.dtype)
     dims = (*table.dims[:at], *index.dims, *table.dims[at + 1 :])
     return _out_of_bounds(tile, node, index, Named(found, dims))
 

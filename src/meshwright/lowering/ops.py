@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshwright.frontends.base import is_inexact
+from meshwright.frontends.base import is_inexact, wide
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph, Op
 from meshwright.ir.interpreter import Interpreter, apply
@@ -25,7 +25,7 @@ from meshwright.lowering.experts import run_experts
 from meshwright.lowering.kernels import run_kernel
 from meshwright.parallel.context.draws import own_bits
 from meshwright.parallel.data.gathers import GATHER, traced_gather
-from meshwright.parallel.data.partial_sums import lengthened, wide
+from meshwright.parallel.data.partial_sums import lengthened
 from meshwright.parallel.data.reduction import manual_axes
 from meshwright.parallel.data.row_slices import RowSlice
 from meshwright.parallel.spmd.collectives import BLOCK_OPS, Place

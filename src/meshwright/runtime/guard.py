@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.frontends.base import is_inexact
+from meshwright.frontends.base import is_inexact, wide
 from meshwright.ir.graph import Graph
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.trace import trace
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.runtime.update import initial_slots, update
 from meshwright.task import TracedTask
 

@@ -20,6 +20,7 @@ _RULES = {
     ":is(dt, th, .legend)": "font-size: 13px; font-weight: normal; opacity: .8",
     "dd": "font-size: 25px; font-weight: 600; margin: 0",
     ".scroll": "overflow-x: auto",
+    ".scroll + p": "margin-top: 22px",
     "table": "border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums",
     ":is(th, td)": "text-align: left; padding: 3px 18px 3px 0; border-bottom: 1px solid #8884; "
     "overflow-wrap: normal",

@@ -18,12 +18,12 @@ from jax.extend.core import Primitive
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.frontends.base import wide
 from meshwright.ir import interpreter
 from meshwright.ir.experts import stacks_of_experts
 from meshwright.ir.graph import Graph, Op, Scope, Value
 from meshwright.ir.layers import Backbone
 from meshwright.ir.ops.table import dims_of, resized
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.tensor.collectives import TensorAxis
 from meshwright.sharding.axes import EXPERT, POOL, TENSOR, Role
 from meshwright.sharding.layouts import AxisSizes, axes_of, spec_of

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.frontends.base import wide
 from meshwright.parallel.data.split import PartialSum
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
@@ -43,11 +44,6 @@ def deal(array: Array, dim: int, parts: Sequence[Group]) -> list[Array]:
     dealt = array.reshape(shape).transpose(dim + 1, *range(dim + 1), *range(dim + 2, len(shape)))
     stacks = ((dealt[group.first : group.first + group.count], group) for group in parts)
     return [lengthened(_part(x, dim + 1, slice(g.rows)), dim + 1, g.padded) for x, g in stacks]
-
-
-def wide(dtype: Any) -> Any:
-    """The type in which values of `dtype` are added up."""
-    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
 
 
 def accumulated(so_far: jax.Array, gradient: jax.Array, overwritten: bool) -> jax.Array:

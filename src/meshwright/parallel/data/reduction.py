@@ -14,8 +14,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from meshwright.frontends.base import wide
 from meshwright.parallel.data import merging
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.sharding.axes import POOL, STATE, TENSOR
 from meshwright.sharding.layouts import axes_of, spec_of
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshwright.frontends.base import wide
 from meshwright.ir.experts import BY_ROW, Role
 from meshwright.kernels.arrays import zeros_after
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.expert.dispatch import Dispatch
 
 Arrays = list[jax.Array]

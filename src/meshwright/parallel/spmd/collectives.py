@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshwright.frontends.base import wide
 from meshwright.ir.graph import Op
 from meshwright.kernels.arrays import window
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.data.row_slices import neutral
 from meshwright.parallel.spmd.blocks import Blocks
 

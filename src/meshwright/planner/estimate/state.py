@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshwright.frontends.base import wide
 from meshwright.lowering.step import Step
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.pipeline.staging import Staging
 from meshwright.parallel.state import Kind, Kinds, StateSharding
 from meshwright.planner.estimate.pacing import by_stage

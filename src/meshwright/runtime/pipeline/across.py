@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from meshwright.frontends.base import wide
 from meshwright.ir.extract import prune
 from meshwright.ir.graph import Value
 from meshwright.ir.inlining import inlined
@@ -19,7 +20,6 @@ from meshwright.ir.interpreter import Interpreter
 from meshwright.ir.slicing import Spans, in_parts
 from meshwright.ir.trace import trace
 from meshwright.lowering.step import Step
-from meshwright.parallel.data.partial_sums import wide
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.runtime import guard
 from meshwright.runtime.ends import Closing, Ends, Pending, result_count

@@ -15,10 +15,10 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from meshwright.frontends.base import is_inexact
+from meshwright.frontends.base import is_inexact, wide
 from meshwright.ir.graph import Value
 from meshwright.lowering.differentiated import Differentiated, Half
-from meshwright.parallel.data.partial_sums import accumulated, as_share, from_share, wide
+from meshwright.parallel.data.partial_sums import accumulated, as_share, from_share
 from meshwright.parallel.data.reduction import Replicas, shard_spec
 from meshwright.runtime.engine import step_key
 from meshwright.runtime.stages import Stages

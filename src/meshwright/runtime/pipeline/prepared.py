@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.frontends.base import wide
 from meshwright.lowering.differentiated import differentiated
 from meshwright.lowering.step import Step
-from meshwright.parallel.data.partial_sums import deal, wide
+from meshwright.parallel.data.partial_sums import deal
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.runtime import guard
 from meshwright.runtime.engine import Engine

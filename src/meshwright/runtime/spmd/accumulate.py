@@ -14,18 +14,12 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.frontends.base import wide
 from meshwright.ir import bodies
 from meshwright.lowering.differentiated import Differentiated, body_lowering, differentiated
 from meshwright.lowering.ops import split_rows
 from meshwright.lowering.step import Step
-from meshwright.parallel.data.partial_sums import (
-    Group,
-    accumulated,
-    as_share,
-    deal,
-    from_share,
-    wide,
-)
+from meshwright.parallel.data.partial_sums import Group, accumulated, as_share, deal, from_share
 from meshwright.parallel.data.reduction import Replicas, shard_spec
 from meshwright.parallel.pipeline.pieces import Part
 from meshwright.sharding.axes import POOL, ROWS, TENSOR
