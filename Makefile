@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench bench-long bench-mixture
+.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench bench-long bench-mixture bench-lora
 
 help:
 	@echo 'make demo          train a small GPT on two processes, and sample from it'
@@ -20,6 +20,7 @@ help:
 	@echo 'make bench         step times beside plain JAX and PyTorch; ARGS=--help for options'
 	@echo 'make bench-long    a Llama on 4,096 tokens beside transformers'
 	@echo 'make bench-mixture a small Mixtral beside plain JAX and transformers'
+	@echo 'make bench-lora    LoRA on SmolLM2-135M beside transformers with PEFT'
 
 demo: $(VENV)/.has-package
 	$(BIN)/meshwright train gpt-tiny --processes 2 --cpu-devices 1 --steps 600
@@ -67,6 +68,10 @@ bench-mixture:
 	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.has-transformers
 	$(VENV)-hub/bin/python -m benchmarks $(addsuffix -mixture,meshwright jax transformers) --processes 1 $(ARGS)
 
+bench-lora:
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.has-transformers
+	$(VENV)-hub/bin/python -m benchmarks meshwright-lora transformers-lora --processes 1 $(ARGS)
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'Meshwright needs Python 3.11 or newer. Name one: make PYTHON=python3.12' >&2; exit 1; }
@@ -94,5 +99,5 @@ $(VENV)/.has-peers: $(VENV)/.has-torch
 
 $(VENV)/.has-transformers: $(VENV)/.has-torch
 	$(INSTALL) huggingface_hub pillow safetensors pytest pytest-timeout
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check transformers==5.27.1
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check transformers==5.27.1 peft==0.22.0
 	@touch $@

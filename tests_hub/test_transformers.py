@@ -101,6 +101,22 @@ def resnet(**settings):
     return transformers.ResNetForImageClassification, transformers.ResNetConfig(**sizes | settings)
 
 
+def decoder(name, **settings):
+    sizes = llama()[1].to_diff_dict()
+    sizes = {key: sizes[key] for key in ("hidden_size", "intermediate_size", "vocab_size")}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
+    config = getattr(transformers, f"{name}{'Text' * (name == 'Gemma3')}Config")(**sizes | settings)
+    return getattr(transformers, f"{name}ForCausalLM"), config
+
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+GEMMA = {"head_dim": 8, "sliding_window": 5, "query_pre_attn_scalar": 20}
+MIXED = ["full_attention", "sliding_attention", "sliding_attention"]
+ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
 ORIGINAL = {"original_max_position_embeddings": 16}
 SMALL = {
     "llama": llama(),
@@ -112,6 +128,20 @@ SMALL = {
     "yarn": scaled("yarn", **ORIGINAL),
     "yarn-ramp": scaled("yarn", beta_fast=2.0, beta_slow=0.3, truncate=False, **ORIGINAL),
     "yarn-mscale": scaled("yarn", mscale=2.0, mscale_all_dim=0.5, **ORIGINAL),
+    "mistral": decoder("Mistral", sliding_window=7, head_dim=6),
+    "mistral-whole": decoder("Mistral", sliding_window=None),
+    "qwen2": decoder("Qwen2", tie_word_embeddings=True),
+    "qwen2-window": decoder("Qwen2", max_window_layers=1, **WINDOW),
+    "qwen3": decoder("Qwen3", head_dim=8, attention_bias=True, layer_types=MIXED, **WINDOW),
+    "gemma2": decoder("Gemma2", attn_logit_softcapping=2.0, final_logit_softcapping=3.0, **GEMMA),
+    "gemma2-whole": decoder("Gemma2", head_dim=8, layer_types=["full_attention"] * 3),
+    "gemma3": decoder("Gemma3", layer_types=MIXED, rope_parameters=ROPES, **GEMMA),
+    "gemma3-pattern": decoder("Gemma3", sliding_window_pattern=2, **GEMMA),
+    "mixtral": decoder("Mixtral", num_local_experts=4, sliding_window=9),
+    "qwen3-moe": decoder("Qwen3Moe", head_dim=8, mlp_only_layers=[0], **QWEN_EXPERTS, **WINDOW),
+    "qwen3-moe-step": decoder(
+        "Qwen3Moe", decoder_sparse_step=2, norm_topk_prob=True, **QWEN_EXPERTS
+    ),
     "gpt2": gpt2(),
     "gpt2-untied": gpt2(tie_word_embeddings=False, n_inner=24, attn_pdrop=0.0),
     "resnet": resnet(),
@@ -141,7 +171,9 @@ def test_each_setting_means_what_it_does_in_transformers(name, tmp_path):
     mw.models.save(ours, tmp_path / "ours")
     exported = logits(theirs(tmp_path / "ours"), inputs)
     np.testing.assert_allclose(exported, expected, rtol=1e-5, atol=1e-4)
-    assert mw.models.load(tmp_path / "ours").config == ours.config
+    np.testing.assert_array_equal(
+        *(logits(x, inputs) for x in (ours, mw.models.load(tmp_path / "ours")))
+    )
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.model_type)
@@ -183,5 +215,6 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched():
 def test_a_key_that_is_left_out_has_the_default_of_transformers(form):
     full = json.loads(transformers.AutoConfig.for_model(form.model_type).to_json_string(False))
     # transformers works these two out from the others, as we do where they are missing.
-    derived = dict.fromkeys(("num_key_value_heads", "head_dim"))
+    defaults = dict(form.fields.values())
+    derived = {key: None for key in ("num_key_value_heads", "head_dim") if not defaults.get(key)}
     assert form.read({}) == form.read(full | derived)

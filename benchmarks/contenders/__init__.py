@@ -54,11 +54,12 @@ CONTENDERS |= _pair("keras_mlp", "mlp", "keras")
 # These run only when they are named, and each in one process.
 LONG = {
     f"{runner}-{job}": Contender(job, {"job": job, "runner": runner}, rivals)
-    for job in ("long", "mixture")
+    for job in ("long", "mixture", "lora")
     for runner, rivals in {
         "meshwright": (f"transformers-{job}", f"jax-{job}"),
         "transformers": (),
         "jax": (),
     }.items()
+    if (runner, job) != ("jax", "lora")
 }
 CONTENDERS |= LONG

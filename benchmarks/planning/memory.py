@@ -45,6 +45,7 @@ CASES = {
             _FSDP | {"data": 2, "context": 4},
             _STAGES | _ZERO_1 | {"microbatches": 4},
             _FSDP | _FULL | {"fuse": False},
+            _TENSOR | _FSDP | _FULL | {"sequence_parallel": True, "microbatches": 4},
         ],
     ),
     "scanned": (

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from meshwright.cost.figures import Cost
     from meshwright.distributed.processes import initialize
     from meshwright.errors import Error
+    from meshwright.finetuning import lora
     from meshwright.hardware.cluster import Cluster
     from meshwright.ir.rowwise import rowwise
     from meshwright.planner.search import plan
@@ -43,6 +44,7 @@ __all__ = [
     "check",
     "data",
     "initialize",
+    "lora",
     "mesh",
     "models",
     "nn",
@@ -68,6 +70,7 @@ _MODULES = {
     "analyze": "cost.analysis",
     "check": "runtime.check.compiling",
     "initialize": "distributed.processes",
+    "lora": "finetuning",
     "mesh": "sharding.meshes",
     "plan": "planner.search",
     "rowwise": "ir.rowwise",

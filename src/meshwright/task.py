@@ -9,7 +9,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from meshwright.adapters.bypass import with_adapters
+from meshwright.adapters.factors import Adapters
+from meshwright.adapters.model import adapted, narrowed
 from meshwright.errors import Error, whole_number
 from meshwright.ir.loss import LossGraph
 from meshwright.ir.rows.analysis import BatchAnalysis
@@ -33,10 +37,11 @@ class Task:
         init: Builds the model. If it has a parameter `key`, that is `jax.random.key(seed)`.
         loss: `loss(model, batch)` returns a scalar or `(scalar, aux)`. If it has parameters
             `training` or `key`, it gets the mode and a new random key for each micro-batch.
-        optimizer: An Optax transformation.
+        optimizer: An Optax transformation, or `None` for a task that only evaluates and predicts.
         batch: An example batch: a pytree of arrays or `Spec`s.
         seed: Seeds both keys.
         frozen: Patterns for the paths of parameters that are not trained.
+        trainable: Patterns for those that are, if not all. `frozen` wins where both match.
         shared: Patterns for the batch's arrays that have no rows.
         row_axis: The axis of the batch's arrays that holds the rows.
         compute_dtype: The type of matmuls, convolutions and activations. Labels, masks and tables
@@ -44,6 +49,7 @@ class Task:
         exact: Whether micro-batches give the whole batch's loss where rows interact at the end, as
             in a contrastive or a balance loss. That takes a second forward pass. If false, such
             terms are computed for each micro-batch and averaged, and the others stay exact.
+        adapters: Set by `mw.lora`.
     """
 
     init: Callable[..., Any]
@@ -53,15 +59,18 @@ class Task:
     _: dataclasses.KW_ONLY
     seed: int = 0
     frozen: str | Iterable[str] = ()
+    trainable: str | Iterable[str] = ()
     shared: str | Iterable[str] = ()
     row_axis: int = 0
     compute_dtype: Any = None
     exact: bool = True
+    adapters: Adapters | None = None
 
     def __post_init__(self) -> None:
         _check_call("init", self.init, (), "lambda: Model(...)", ("key",))
         _check_call("loss", self.loss, (0, 0), "loss(model, batch)", ("key", "training"))
-        if not all(callable(getattr(self.optimizer, name, None)) for name in ("init", "update")):
+        methods = (getattr(self.optimizer, name, None) for name in ("init", "update"))
+        if self.optimizer is not None and not all(map(callable, methods)):
             raise TypeError(
                 "optimizer must be an Optax transformation such as optax.adamw(3e-4), "
                 f"not {type(self.optimizer).__name__}."
@@ -72,6 +81,7 @@ class Task:
             "seed": whole_number("seed", self.seed, least=None),
             "row_axis": whole_number("row_axis", self.row_axis, least=None),
             "frozen": as_patterns(self.frozen, "frozen"),
+            "trainable": as_patterns(self.trainable, "trainable"),
             "shared": as_patterns(self.shared, "shared"),
             "compute_dtype": _compute_dtype(self.compute_dtype),
         }
@@ -123,7 +133,9 @@ class TracedTask:
         self.cache: dict[object, Any] = {}
 
     @functools.cached_property
-    def abstract_model(self) -> AbstractModel:
+    def base_model(self) -> AbstractModel:
+        """The model as `init` makes it."""
+
         def exercise(model: Any) -> Any:
             zeros = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.example.leaves]
             batch = self.example.unflatten(zeros)
@@ -133,19 +145,56 @@ class TracedTask:
         return trace_init(self.task.init, self.task.seed, exercise, AXIS_NAMES)
 
     @functools.cached_property
+    def abstract_model(self) -> AbstractModel:
+        """The variables that a trainer holds: the model's, and any adapters."""
+        if (adapters := self.task.adapters) is None:
+            return self.base_model
+        return adapted(self.base_model, self._held, adapters, self.task.seed)
+
+    @functools.cached_property
+    def _held(self) -> AbstractModel:
+        if self.task.adapters is None:
+            return self.base_model
+        return narrowed(self.base_model, self.frozen, self.task.compute_dtype)
+
+    @functools.cached_property
+    def outline(self) -> Any:
+        """The user's model, with shapes in place of arrays."""
+        return self.base_model.frame.build(dict(self.base_model.shapes))
+
+    @functools.cached_property
     def frozen(self) -> set[str]:
-        """The paths that the task's patterns freeze."""
-        return select(self.task.frozen, self.abstract_model.shapes, "frozen")
+        """The paths that the task freezes."""
+        model, task = self.base_model, self.task
+        found = select(task.frozen, model.shapes, "frozen")
+        if task.trainable or task.adapters or task.optimizer is None:
+            thawed = select(task.trainable, model.shapes, "trainable")
+            found |= model.trainable - (thawed if task.optimizer else set())
+        return found
+
+    @property
+    def optimizer(self) -> Any:
+        return optax.identity() if self.task.optimizer is None else self.task.optimizer
+
+    def require_optimizer(self) -> None:
+        """Raise if the task cannot train."""
+        if self.task.optimizer is None:
+            raise Error(
+                "This task has optimizer=None, so it can only evaluate and predict. To train, "
+                "give it an optimizer such as optax.adamw(3e-4)."
+            )
 
     @functools.cached_property
     def trained(self) -> tuple[str, ...]:
         """The paths of the trained variables, in the order of the optimizer's tree."""
         model = self.abstract_model
         paths = model.trainable - self.frozen
+        if self.task.optimizer is None:
+            return ()
         if not paths:
             raise Error(
                 "The model has nothing to train: it holds no floating-point parameter that is "
-                "not frozen.\nReturn the model from init, or tighten the patterns in frozen."
+                "not frozen.\nReturn the model from init, or change frozen or trainable."
             )
         return tuple(jax.tree.leaves(model.frame.tree({path: path for path in paths})))
 
@@ -157,9 +206,9 @@ class TracedTask:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def with_changes(self, **changes: Any) -> "TracedTask":
-        """With another optimizer, or another seed for the loss, without tracing `init` again."""
+        """With other fields than `init`, which is not traced again."""
         other = traced(dataclasses.replace(self.task, **changes))
-        other.abstract_model = self.abstract_model
+        other.base_model = self.base_model
         return other.under(fuse=self._routed is None)
 
     def under(self, fuse: bool) -> "TracedTask":
@@ -172,7 +221,7 @@ class TracedTask:
         if not self.loss_graph(self.example, True).routes:
             return self
         other = TracedTask(self.task, self)
-        other.abstract_model = self.abstract_model
+        other.base_model = self.base_model
         return other
 
     def tree(self, leaves: Sequence[Any]) -> Any:
@@ -183,7 +232,7 @@ class TracedTask:
     def optimizer_state(self) -> Any:
         """The optimizer's state, as shapes."""
         shapes = [self.abstract_model.shapes[path] for path in self.trained]
-        return jax.eval_shape(lambda leaves: self.task.optimizer.init(self.tree(leaves)), shapes)
+        return jax.eval_shape(lambda leaves: self.optimizer.init(self.tree(leaves)), shapes)
 
     @functools.cached_property
     def slots(self) -> list[Slot]:
@@ -206,9 +255,16 @@ class TracedTask:
         return self.task.loss(model, batch, **extras)
 
     def _trace_loss(self, batch: BatchShape, training: bool) -> LossGraph:
-        model, trained, dtype = self.abstract_model, self.trained, self.task.compute_dtype
+        model, adapters, dtype = self._held, self.task.adapters, self.task.compute_dtype
+        # The model runs as it would if the adapted weights themselves were trained.
+        moved = (
+            *(p for p in self.trained if p in model.shapes),
+            *(adapters.roles if adapters else ()),
+        )
         with explaining(batch, self.example):
-            loss = trace_loss(self.call_loss, model, trained, self.frozen, batch, training, dtype)
+            loss = trace_loss(self.call_loss, model, moved, self.frozen, batch, training, dtype)
+        if adapters is not None:
+            loss = with_adapters(loss, adapters, self.abstract_model.shapes, self.trained)
         return with_experts(loss) if self._routed is None else with_rows_kept_apart(loss)
 
 

@@ -9,6 +9,7 @@ from small_models import CONFIGS, IMAGES, TOKENS, arrays, build, call
 
 import meshwright as mw
 from meshwright.models import RotaryScaling, rotary
+from meshwright.models.attention import Places
 from meshwright.models.presets import PRESETS
 
 
@@ -65,7 +66,9 @@ def test_llama_follows_the_formulas():
 def test_rotary_scalings_stretch_each_wave(kind, stretch, amplitude):
     scaling = kind and RotaryScaling(kind=kind, factor=4, original_context=32)
     x = np.broadcast_to(np.float32([1, 1, 1, 0, 0, 0]), (64, 1, 6))
-    turned = np.asarray(jax.jit(lambda: rotary.rotate(x, 64, scaling))())[1, 0]
+    turned = np.asarray(
+        jax.jit(lambda: rotary.rotate(x, 64, scaling, Places(np.arange(len(x)))))()
+    )[1, 0]
     angles = np.array([1, 1 / 4, 1 / 16]) / stretch
     np.testing.assert_allclose(turned[:3] + 1j * turned[3:], amplitude * np.exp(1j * angles), 1e-5)
 

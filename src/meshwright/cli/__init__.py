@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from meshwright import __version__
-from meshwright.cli import analyze, launch, plan, train, verify
+from meshwright.cli import analyze, export, launch, plan, train, verify
 from meshwright.cli.options import TAKES_FILES
 from meshwright.distributed import membership
 from meshwright.distributed.worker import Failure
@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 app.command(context_settings=TAKES_FILES)(train.train)
 app.command(context_settings=TAKES_FILES)(plan.plan)
+app.command()(export.export)
 app.command()(analyze.analyze)
 app.command(context_settings=TAKES_FILES)(verify.verify)
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)

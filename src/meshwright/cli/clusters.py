@@ -13,7 +13,7 @@ _MOST_SIZES = 32
 
 def clusters(text: str, memory: str | None, reserve: str | None) -> list["mw.Cluster"]:
     """The clusters that the flag names, from the smallest."""
-    named = re.fullmatch(rf"\s*([^:/\\]+?)\s*:(\s*{_SIZE}\s*(,\s*{_SIZE}\s*)*)", text)
+    named = re.fullmatch(rf"\s*([^:/\\]+?|.+\.toml)\s*:(\s*{_SIZE}\s*(,\s*{_SIZE}\s*)*)", text)
     if named and not Path(text).is_file():
         sizes = {
             (int(each), int(count) if count else None)
@@ -33,11 +33,14 @@ def clusters(text: str, memory: str | None, reserve: str | None) -> list["mw.Clu
 def _cluster(
     name: str, each: int, slices: int | None, memory: str | None, reserve: str | None
 ) -> "mw.Cluster":
+    from meshwright.hardware import cluster_file
+
+    kind = cluster_file.read(Path(name).expanduser())[0] if name.endswith(".toml") else name
     devices = within("The count of devices", each * (1 if slices is None else slices), MOST_DEVICES)
-    if slices and (most := mw.Cluster(name, each).host_devices) < each:
+    if slices and (most := mw.Cluster(kind, each).host_devices) < each:
         raise Error(
             f"--cluster {name}:{each}x{slices} is {slices} hosts or slices of {each} devices, and "
             f"one has {most} at most. Write {name}:{devices}, or describe yours in a TOML file."
         )
     host = each if slices else None
-    return mw.Cluster(name, devices, memory=memory, host_devices=host, reserve=reserve)
+    return mw.Cluster(kind, devices, memory=memory, host_devices=host, reserve=reserve)

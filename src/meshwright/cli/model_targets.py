@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from flax import nnx
 from meshwright import models
 from meshwright.cli import image_settings
 from meshwright.cli.recipe import Data, Recipe, Target
+from meshwright.data.chats import Chats, holds_conversations
+from meshwright.data.conversations import MESSAGES
 from meshwright.data.images import image_folder, image_split
 from meshwright.data.order import Split
 from meshwright.data.text import text_split
@@ -21,13 +24,15 @@ from meshwright.data.tokenizing import BYTE_VOCABULARY, BYTES, load_tokenizer, t
 from meshwright.errors import Error, listing
 from meshwright.models.hub import download
 from meshwright.models.hub.architectures import read_config
+from meshwright.models.hub.loading import round_parameters
 from meshwright.models.hub.variables import Origin
-from meshwright.models.presets import PRESETS, Preset
+from meshwright.models.presets import PRESETS, Preset, chat_loss
 from meshwright.spec import Spec
 from meshwright.task import Task
 
 _PRESET_STEPS = 100
-_FINE_TUNING_SEQUENCE = 256
+_FINE_TUNING_SEQUENCE, _LONGEST_CHAT_SEQUENCE = 256, 2048
+_LORA_RATE = 2e-4
 _SAMPLE_PROMPT, _SAMPLE_TOKENS = "The ", 300
 
 
@@ -41,9 +46,17 @@ class _Source:
     folder: Path | None = None
     weights: bool = False
 
-    def task(self, config: Any, inputs: Spec, targets: Spec, adapt: Callable[..., None]) -> Task:
+    def task(
+        self,
+        config: Any,
+        batch: Mapping[str, Spec],
+        adapt: Callable[..., None],
+        data: Callable[[], Data],
+    ) -> Task:
         """The task for a model of `config`. `adapt` changes a new model to suit the data."""
-        chosen = self.recipe.given("learning_rate", "warmup_steps", "compute_dtype")
+        recipe = self.recipe
+        chosen = recipe.given("learning_rate", "warmup_steps", "compute_dtype", "decay")
+        chosen |= {"steps": data().steps} if recipe.decay else {}
         preset = dataclasses.replace(self.preset, config=config, **chosen)
         # A warm-up starts at the rate divided by its steps, so one step is none.
         plain = dataclasses.replace(preset, warmup_steps=max(preset.warmup_steps, 1)).task()
@@ -51,14 +64,20 @@ class _Source:
         def init(key: jax.Array) -> Any:
             if self.folder is None:
                 model = plain.init(key)
+                if recipe.lora and plain.compute_dtype is not None:  # As published weights are.
+                    for dtype in (plain.compute_dtype, np.dtype("float32")):
+                        round_parameters(model, dtype)
             else:
                 model = models.load(self.name, weights=self.weights, rngs=nnx.Rngs(key))
             adapt(model, key)
             model.train()
             return model
 
-        batch = {"inputs": inputs, "targets": targets}
-        return dataclasses.replace(plain, init=init, batch=batch, **self.recipe.given("seed"))
+        loss = chat_loss if "segments" in batch else plain.loss
+        task = dataclasses.replace(plain, init=init, loss=loss, batch=batch, **recipe.given("seed"))
+        # PEFT has no layer for a mixture's router.
+        mixture = getattr(config, "experts", None)
+        return recipe.adapted(task, r"blocks/\d+/(attention|mlp)/.*" if mixture else None)
 
     @property
     def rows(self) -> int:
@@ -69,10 +88,12 @@ class _Source:
         one_pass = -(-count // self.rows)
         summary = f"Data: {count:,} {unit}, {one_pass:,} steps for each pass"
         summary += f", and {held:,} held out" * bool(held)
+        usual = _PRESET_STEPS if self.folder is None else one_pass
+        passes = self.recipe.epochs and math.ceil(self.recipe.epochs * count / self.rows)
         return Data(
             split.batches(self.rows, seed, evaluation=False),
             split.batches(self.rows, seed, evaluation=True) if held else None,
-            _PRESET_STEPS if self.folder is None else one_pass,
+            int(self.recipe.steps or passes or usual),
             "\n  ".join([summary, *split.notes]),
         )
 
@@ -102,30 +123,31 @@ def _published(name: str, recipe: Recipe, weights: bool) -> _Source:
     if weights:
         download.fetch_rest(name, folder)
     rows, rate = (32, 1e-4) if isinstance(config, models.ResNetConfig) else (8, 5e-5)
+    rate = _LORA_RATE if recipe.lora else rate
     return _Source(name, Preset(config, rows, rate, warmup_steps=10), recipe, folder, weights)
 
 
 def _language_model(source: _Source, config: Any) -> Target:
     recipe, published = source.recipe, source.folder is not None
-    length = recipe.sequence or config.context
-    if published:
-        length = recipe.sequence or min(config.context, _FINE_TUNING_SEQUENCE)
-        if length > config.context:
-            raise Error(
-                f"--sequence {length} is longer than the context of '{source.name}'. "
-                f"Use {config.context} or less."
-            )
+    if published and (recipe.sequence or 0) > config.context:
+        raise Error(
+            f"--sequence {recipe.sequence} is longer than the context of '{source.name}'. "
+            f"Use {config.context} or less."
+        )
     named = None if recipe.tokenizer in (None, "bytes") else tokenizer_folder(recipe.tokenizer)
     own = source.folder if recipe.tokenizer is None else None
     if own and config.vocabulary == BYTE_VOCABULARY and not (own / "tokenizer.json").exists():
         own = None  # An export of a preset that reads bytes.
     tokenizer = functools.cache(lambda: load_tokenizer(named or own))
+    chats = _chats(source, named or own)
+    length = recipe.sequence or _usual_length(source, config, chats)
     if not published:
         vocabulary = max(config.vocabulary, tokenizer().vocabulary)
         config = dataclasses.replace(
             config, context=max(config.context, length), vocabulary=vocabulary
         )
 
+    @functools.cache
     def data() -> Data:
         if published and not recipe.files:
             raise Error(f"Give the text to train '{source.name}' on: --data notes.txt.")
@@ -135,7 +157,10 @@ def _language_model(source: _Source, config: Any) -> Target:
                 f"{config.vocabulary}. Give the model's own with --tokenizer."
             )
         field, share = recipe.field or "text", recipe.held_out or 0
-        split = text_split(recipe.files, length, tokenizer(), field, share)
+        if chats is not None:
+            split = chats.split(length, share)
+        else:
+            split = text_split(recipe.files, length, tokenizer(), field, share)
         return source.data(split, f"rows of {length} tokens")
 
     def adapt(model: Any, _: jax.Array) -> None:
@@ -145,12 +170,36 @@ def _language_model(source: _Source, config: Any) -> Target:
             del model.origin
 
     tokens = Spec((source.rows, length), "int32")
+    batch = {"inputs": tokens, "targets": tokens}
+    batch |= {} if chats is None else {"mask": Spec(tokens.shape, "bool"), "segments": tokens}
     return Target(
-        task=source.task(config, tokens, tokens, adapt),
+        task=source.task(config, batch, adapt, data),
         data=data,
         predicts_tokens=True,
         sample=_sample_bytes if not published and tokenizer() is BYTES else None,
     )
+
+
+def _chats(source: _Source, tokenizer: Path | None) -> Chats | None:
+    """The data's conversations, if that is what they hold."""
+    files, field = source.recipe.files, source.recipe.field
+    if not files or not (field == MESSAGES or (field is None and holds_conversations(files))):
+        return None
+    if tokenizer is None:
+        raise Error(
+            f"'{files[0]}' holds conversations, and bytes have no chat template. Name an "
+            "instruction-tuned model's tokenizer with --tokenizer."
+        )
+    if not source.weights and tokenizer == source.folder:
+        tokenizer = tokenizer_folder(source.name)  # So far only its configuration was fetched.
+    return Chats.read(files, tokenizer, source.recipe.tokenizer or source.name)
+
+
+def _usual_length(source: _Source, config: Any, chats: Chats | None) -> int:
+    if source.folder is None:
+        return int(source.preset.sequence or config.context)
+    longest = 1 if chats is None else min(int(chats.lengths.max()), _LONGEST_CHAT_SEQUENCE)
+    return int(min(config.context, max(_FINE_TUNING_SEQUENCE, 1 << (longest - 1).bit_length())))
 
 
 def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
@@ -163,6 +212,7 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
     preparation = image_settings.read(source.folder, recipe.image_size)
     config = dataclasses.replace(config, classes=len(classes) or config.classes)
 
+    @functools.cache
     def data() -> Data:
         if images is None:
             raise Error(f"Give the images to train '{source.name}' on: --data FOLDER.")
@@ -192,7 +242,9 @@ def _classifier(source: _Source, config: models.ResNetConfig) -> Target:
 
     inputs = Spec((source.rows, *preparation.shape, config.channels))
     return Target(
-        task=source.task(config, inputs, Spec((source.rows,), "int32"), adapt),
+        task=source.task(
+            config, {"inputs": inputs, "targets": Spec((source.rows,), "int32")}, adapt, data
+        ),
         data=data,
         describe_export=functools.partial(image_settings.write, classes, processor),
     )

@@ -20,8 +20,8 @@ DataFiles = Annotated[
     typer.Option(
         "--data",
         metavar="PATH ...",
-        help="Text, JSON, JSON Lines, CSV, TSV or Parquet files and folders of them, or one "
-        "folder of images.",
+        help="Text or conversations in text, JSON, JSON Lines, CSV, TSV or Parquet files and "
+        "folders of them, or one folder of images.",
     ),
 ]
 CpuDevices = Annotated[
@@ -36,10 +36,11 @@ TAKES_FILES = {"allow_extra_args": True}
 
 def folder(help: str) -> Any:
     """An option that names a folder to write to."""
-    return typer.Option(metavar="FOLDER", help=help, parser=_named_folder)
+    return typer.Option(metavar="FOLDER", help=help, parser=named_folder)
 
 
-def _named_folder(text: str) -> Path:
+def named_folder(text: str) -> Path:
+    """The folder that an argument names."""
     # An unset variable of the shell gives an empty text, which `Path` takes for the current folder.
     if not text:
         raise typer.BadParameter("it is empty. Name a folder.")

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import json
-import math
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from meshwright.distributed import membership
+from meshwright.text.json_lines import json_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +26,10 @@ class Output:
                 str(text).encode(encoding, "replace").decode(encoding), file=self.text, flush=True
             )
 
-    def record(self, **fields: Any) -> None:
-        """Print one line of JSON. JSON has no NaN or infinity, so these become null."""
+    def record(self, /, **fields: Any) -> None:
+        """Print one line of JSON."""
         if self.records is not None and speaks():
-            print(json.dumps(_finite(fields)), file=self.records, flush=True)
+            print(json_line(fields), file=self.records, flush=True)
 
 
 @contextlib.contextmanager
@@ -56,11 +55,3 @@ def speaks() -> bool:
     import jax  # Under a scheduler, only JAX knows the rank.
 
     return not jax.distributed.is_initialized() or jax.process_index() == 0
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

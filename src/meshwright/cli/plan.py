@@ -112,8 +112,8 @@ def _quotes(
             refusal = str(error)
         if best is not None and largest:
             note = (
-                f"This is the largest batch that fits with microbatches={best.microbatches}. With "
-                "more micro-batches, a larger one does."
+                f"This is the largest batch that fits with microbatches={best.microbatches}. It "
+                "takes a frugal plan, so a somewhat smaller batch may train faster."
             )
             best = best.with_report(notes=(note, *best.notes))
         found.append(Quote(run, cluster, task, best, refusal))
@@ -125,8 +125,10 @@ def _compare(out: output.Output, name: str, found: Sequence[Quote], page: Path |
 
     subject = _subject(name, found)
     notes = [f"For {x.size}: {x.refusal}" for x in found if x.refusal]
-    last = [x for x in found if x.plan][-1]
-    notes += [f"For {last.size}: {note}" for note in (last.plan.notes if last.plan else ())]
+    planned = [(x.size, x.plan.notes) for x in found if x.plan]
+    for note in dict.fromkeys(note for _, own in planned for note in own):
+        sizes = [size for size, own in planned if note in own]
+        notes.append(note if len(sizes) == len(planned) else f"For {', '.join(sizes)}: {note}")
     if out.records is None:
         listed = ["\nNotes", *(wrapped(f"- {note}") for note in notes)] * bool(notes)
         out.say("\n".join([f"{subject}\n", str(quotes.quotes_table(found)), *listed]))

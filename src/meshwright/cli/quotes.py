@@ -141,7 +141,11 @@ def brief(plan: "mw.Plan | None") -> str:
     if plan is None:
         return "none fits"
     settings = settings_of(plan).items()
-    shown = [f"{k}={v}" for k, v in settings if v not in _USUAL and k not in ("cuts", "fuse")]
+    shown = [
+        f"{k}={v}"
+        for k, v in settings
+        if k not in ("cuts", "fuse") and (v not in _USUAL or k == "remat_layers")
+    ]
     return " ".join([*shown, *["fuse=False"] * (not plan.fuse)]) or "one device"
 
 

@@ -31,14 +31,30 @@ _SHAPE = (
     Flag("compute_dtype", "--compute-dtype", str, "TYPE", "float32, bfloat16 or float16."),
     Flag("tokenizer", "--tokenizer", str, "NAME", "A Hugging Face name or folder, or `bytes`."),
     Flag("field", "--field", str, "KEY", "Where records have their text. Default: text."),
+    Flag("lora", "--lora", int, "RANK", "Train only adapters of this rank.", least=1),
+    Flag(
+        "lora_alpha", "--lora-alpha", float, "ALPHA", "Scales them by ALPHA / RANK. Default: RANK."
+    ),
+    Flag("lora_targets", "--lora-targets", list[str], "PATTERN", "The matrices that get them."),
 )
 _LEARNING = (
     Flag("learning_rate", "--learning-rate", float, "RATE", "The rate after warming up."),
     Flag("warmup_steps", "--warmup", int, "N", "Steps over which the rate rises.", least=0),
+    Flag("decay", "--decay", str, "HOW", "cosine or linear: the rate then falls to 0 at the end."),
+    Flag(
+        "steps",
+        "--steps",
+        int,
+        "N",
+        "The step to stop at. Default: one pass, or a preset's 100.",
+        least=1,
+    ),
+    Flag("epochs", "--epochs", float, "N", "Or the passes over the data."),
     Flag("held_out", "--held-out", float, "SHARE", "Evaluate on this share, such as 0.05."),
     Flag("seed", "--seed", int, "N", "Seeds the order, new weights and dropout.", least=0),
 )
 _SPELLINGS = {"files": "--data"} | {flag.name: flag.spelling for flag in (*_SHAPE, *_LEARNING)}
+_MOST_EPOCHS = 10**6
 _LIMITS = {"rows": MOST_ROWS, "sequence": LONGEST_SEQUENCE, "image_size": LARGEST_IMAGE}
 
 with_shape = group("shape", _SHAPE)
@@ -60,6 +76,12 @@ class Recipe:
     compute_dtype: str | None = None
     tokenizer: str | None = None
     field: str | None = None
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] | None = None
+    decay: str | None = None
+    steps: int | None = None
+    epochs: float | None = None
     learning_rate: float | None = None
     warmup_steps: int | None = None
     held_out: float | None = None
@@ -68,8 +90,24 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.learning_rate is not None and not 0 <= self.learning_rate < math.inf:
             raise Error(f"--learning-rate {self.learning_rate} is out of range. Try 1e-4.")
+        if self.decay not in (None, "cosine", "linear"):
+            raise Error(f"--decay {self.decay} is unknown. Use cosine or linear, or leave it out.")
+        if self.epochs is not None and not 0 < self.epochs <= _MOST_EPOCHS:
+            raise Error(
+                f"--epochs {self.epochs} is out of range. Use more than 0, up to a million."
+            )
+        if self.steps is not None:
+            self.refuse(["epochs"], "--steps says how long to train")
+        if self.lora is None:
+            self.refuse(["lora_alpha", "lora_targets"], "there is no --lora RANK")
         for name, size in self.given(*_LIMITS).items():
             within(_SPELLINGS[name], size, _LIMITS[name])
+
+    def adapted(self, task: "mw.Task", targets: str | None = None) -> "mw.Task":
+        """The task with the adapters that the flags ask for. `targets` is the default for those."""
+        if self.lora is None:
+            return task
+        return mw.lora(task, self.lora, self.lora_targets or targets, self.lora_alpha)
 
     def given(self, *names: str) -> Given:
         """Those of the named settings that a flag has set."""
@@ -88,7 +126,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """The batches to train on and to evaluate, how long to train by default, and a summary."""
+    """The batches to train on and to evaluate, the step to stop at, and a summary."""
 
     batches: Iterable[Any]
     held_out: Iterable[Any] | None = None
@@ -112,4 +150,10 @@ class Target:
 
     def plan(self, pins: Pins, cluster: "mw.Cluster | None" = None) -> "mw.Plan":
         """The plan for the target's own pins and the command line's."""
-        return mw.plan(self.task, cluster, **(self.pins | pins))
+        try:
+            return mw.plan(self.task, cluster, **(self.pins | pins))
+        except Error as error:
+            if "fits in memory" not in str(error):
+                raise
+            hint = "As flags, data=N is --data-parallel N, and the others have their own names."
+            raise Error(f"{error}\n{hint}") from None

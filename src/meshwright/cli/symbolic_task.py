@@ -67,5 +67,6 @@ def _cost(task: Task, sizes: Mapping[str, Any], assume: Any) -> Cost:
     def call(model: Any, batch: Any) -> Any:
         return traced(task).call_loss(model, batch, jax.random.key(0), True)
 
+    frozen = sorted(traced(task).frozen) if task.trainable else task.frozen
     batch = resized_example(task, sizes["b"], sizes.get("s"))
-    return Subject(task.init, (batch,), call, assume, task.frozen, task.compute_dtype).cost()
+    return Subject(task.init, (batch,), call, assume, frozen, task.compute_dtype).cost()

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,12 +31,20 @@ def opened(
 
         yield model_target(name, recipe, weights)
         return
-    allowed = ["compute_dtype", "seed", *(() if weights else ("rows", "sequence"))]
+    allowed = [
+        "compute_dtype",
+        "seed",
+        "steps",
+        "lora",
+        "lora_alpha",
+        "lora_targets",
+        *(() if weights else ("rows", "sequence")),
+    ]
     recipe.allow(allowed, f"'{name}' gives its own `task` and `data`")
     with _blaming(name):
         module = _import(Path(name))
         mw.initialize(cpu_devices)  # The flag wins over a call in the file.
-        target = _from_module(name, vars(module))
+        target = _from_module(name, vars(module), recipe.steps)
         yield dataclasses.replace(target, task=_adjusted(name, target.task, recipe))
 
 
@@ -49,7 +58,7 @@ def _adjusted(name: str, task: "mw.Task", recipe: Recipe) -> "mw.Task":
     if recipe.rows or recipe.sequence:
         rows = recipe.rows or traced(task).example.rows
         changes["batch"] = resized_example(task, rows, recipe.sequence or sequence_length(task))
-    return dataclasses.replace(task, **changes) if changes else task
+    return recipe.adapted(dataclasses.replace(task, **changes) if changes else task)
 
 
 def _import(path: Path) -> ModuleType:
@@ -69,25 +78,42 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _from_module(name: str, names: Mapping[str, Any]) -> Target:
-    task, data = names.get("task"), names.get("data")
+def _from_module(name: str, names: Mapping[str, Any], steps: int | None) -> Target:
+    task = names.get("task")
     if not isinstance(task, mw.Task):
         found = "no `task`" if task is None else f"`task` as a {type(task).__name__}"
         raise Error(f"'{name}' defines {found}. Add `task = mw.Task(...)` at its top level.")
+
+    def data() -> Data:
+        held_out = names.get("eval_data")
+        if callable(held_out) and not isinstance(held_out, Iterable):  # Each call starts it anew.
+            held_out = _Again(functools.partial(_batches, name, "eval_data", held_out))
+        elif held_out is not None:
+            held_out = _batches(name, "eval_data", held_out)
+        return Data(_batches(name, "data", names["data"]), held_out, steps)
+
     return Target(
         task=task,
-        data=None if data is None else lambda: Data(_batches(name, data)),
+        data=None if names.get("data") is None else data,
         pins={"layouts": names["layouts"]} if "layouts" in names else {},
     )
 
 
-def _batches(name: str, data: Any) -> Iterable[Any]:
+@dataclasses.dataclass(frozen=True)
+class _Again:
+    batches: Callable[[], Iterable[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches())
+
+
+def _batches(name: str, key: str, data: Any) -> Iterable[Any]:
     from meshwright.sharding.batches import is_iterable
 
     batches = data() if callable(data) and not isinstance(data, Iterable) else data
     if not is_iterable(batches):
         raise Error(
-            f"`data` in '{name}' is a {type(batches).__name__}. Make it an iterable of batches, "
+            f"`{key}` in '{name}' is a {type(batches).__name__}. Make it an iterable of batches, "
             "such as a list or a generator."
         )
     return batches  # type: ignore[no-any-return]

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import meshwright as mw
-from meshwright.cli import metrics, options, output, targets
+from meshwright.cli import options, output, targets
+from meshwright.cli.export import Exports, Overwrite
 from meshwright.cli.flags import Given
 from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.recipe import Recipe, Target, with_learning, with_shape
@@ -18,8 +19,6 @@ from meshwright.distributed import launcher, membership
 from meshwright.errors import Error, listing
 
 Record = dict[str, Any]
-
-_METRICS = ("step", "loss", "grad_norm", "seconds", "learning_rate", "eval_loss")
 
 
 def _count(help: str, least: int = 1) -> Any:
@@ -34,9 +33,6 @@ def train(
     name: options.TargetName,
     *,
     data: options.DataFiles = None,
-    steps: Annotated[
-        int | None, _count("The step to stop at. Default: 100 for a preset, otherwise one pass.")
-    ] = None,
     processes: Annotated[int, _count("Processes to start on this machine.")] = 1,
     cpu_devices: options.CpuDevices = None,
     plan_file: Annotated[
@@ -49,13 +45,14 @@ def train(
     ] = False,
     save_every: Annotated[int | None, _count("Steps between saves. Default: ten minutes.")] = None,
     restarts: Annotated[int, _count("Times to resume after a process dies.", least=0)] = 0,
-    eval_every: Annotated[int | None, _count("Steps between evaluations of --held-out.")] = None,
+    eval_every: Annotated[int | None, _count("Steps between evaluations of held-out data.")] = None,
     export: Annotated[
         Path | None, options.folder("Write a Hugging Face folder at the end.")
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace another model in the folder of --export.")
-    ] = False,
+    export_adapter: Annotated[
+        Path | None, options.folder("Write the adapters at the end, as PEFT loads them.")
+    ] = None,
+    overwrite: Overwrite = False,
     metrics_file: Annotated[
         Path | None,
         typer.Option("--metrics", metavar="FILE", help="Add a line of JSON for each step."),
@@ -78,8 +75,8 @@ def train(
         ("--save-every", save_every, "--checkpoints FOLDER", checkpoints),
         ("--resume-anyway", resume_anyway, "--checkpoints FOLDER", checkpoints),
         ("--restarts", restarts, "--checkpoints FOLDER", checkpoints),
-        ("--overwrite", overwrite, "--export FOLDER", export),
-        ("--eval-every", eval_every, "--held-out SHARE", recipe.held_out),
+        ("--overwrite", overwrite, "--export FOLDER", export or export_adapter),
+        ("--eval-every", eval_every, "--held-out SHARE", recipe.held_out or name.endswith(".py")),
     ):
         if used and not given:
             raise Error(f"{flag} needs {other}. Add it.")
@@ -88,44 +85,39 @@ def train(
     if (processes > 1 or restarts) and membership.current() is None:
         raise typer.Exit(launcher.launch(["-m", "meshwright", *context.obj], processes, restarts))
 
-    with (
-        output.opened(as_json) as out,
-        targets.opened(name, recipe, cpu_devices) as target,
-        metrics.opened(out, metrics_file, tensorboard) as log,
-    ):
+    with output.opened(as_json) as out, targets.opened(name, recipe, cpu_devices) as target:
         if target.data is None:
             raise Error(f"'{name}' defines no `data`. Add an iterable of batches by that name.")
         found = target.data()
         beside = [path for path in (checkpoints, metrics_file, tensorboard, profile) if path]
-        if export is not None:
-            from meshwright.models.hub import destination, saving
-
-            _check_exportable(name, target)
-            destination.check_destination(target.task, export, overwrite, beside)
+        if eval_every and found.held_out is None:
+            raise Error(f"--eval-every needs batches to evaluate. Define `eval_data` in '{name}'.")
+        exports = Exports(export, export_adapter, overwrite, beside)
+        exports.check(name, target.task)
         plan = _saved_plan(plan_file, name, target) if plan_file else target.plan(pins)
         out.say(plan)
         if found.summary:
             out.say(f"\n{found.summary}")
-        trainer, last = mw.Trainer(target.task, plan), steps or found.steps
+        trainer = mw.Trainer(target.task, plan)
         fit = functools.partial(
             trainer.fit,
             found.batches,
-            last,
+            found.steps,
             checkpoints,
             save_every=save_every,
             eval_batches=found.held_out,
             eval_every=eval_every,
-            log=functools.partial(_report, target, out, log),
+            log=functools.partial(_report, target, out),
+            metrics=metrics_file,
+            tensorboard=tensorboard,
             profile=profile,
         )
         history = _resuming(fit, trainer, checkpoints, resume_anyway)
         ends = {record["step"]: record["loss"] for record in history[:1] + history[-1:]}
         losses = ", ".join(f"{loss:.4g} at step {step}" for step, loss in ends.items())
         out.say(f"Loss {losses}" if losses else f"Step {trainer.steps} is done already.")
-        if export is not None:
-            amend = target.describe_export
-            saving.export(trainer, export, overwrite=overwrite, beside=beside, amend=amend)
-            out.say(f"Exported to '{export}'.")
+        for line in exports.write(trainer, target.describe_export):
+            out.say(line)
         if target.sample is not None and not as_json:
             model = trainer.model()  # Every process takes part in gathering it.
             if output.speaks():
@@ -149,8 +141,9 @@ def _resuming(
     return fit()
 
 
-def _report(target: Target, out: output.Output, log: metrics.Log, record: Record) -> None:
-    record = {key: record[key] for key in _METRICS if key in record}
+def _report(target: Target, out: output.Output, record: Record) -> None:
+    for size in ("rows", "tokens"):
+        record.pop(size, None)
     if (loss := record.get("eval_loss")) is not None:
         line = f"Held-out loss {loss:.4f} at step {record['step']}"
         if target.predicts_tokens:
@@ -158,7 +151,7 @@ def _report(target: Target, out: output.Output, log: metrics.Log, record: Record
             record["perplexity"] = math.inf if too_large else math.exp(loss)
             line += f", perplexity {record['perplexity']:.2f}"
         out.say(line)
-    log(record)
+    out.record(**record)
 
 
 def _saved_plan(path: Path, name: str, target: Target) -> "mw.Plan":
@@ -178,16 +171,3 @@ def _saved_plan(path: Path, name: str, target: Target) -> "mw.Plan":
             f"{jax.device_count()}. Plan again for these, or run on {plan.devices}."
         )
     return plan
-
-
-def _check_exportable(name: str, target: Target) -> None:
-    """Find out before the training, not after it, that its result could not be kept."""
-    from meshwright.models.hub.architectures import FORMATS
-    from meshwright.task import traced
-
-    model = traced(target.task).abstract_model
-    if not isinstance(model.frame.build(dict(model.shapes)), tuple(f.model for f in FORMATS)):
-        raise Error(
-            f"--export writes {listing([form.model.__name__ for form in FORMATS])} from mw.models, "
-            f"and '{name}' has another model. Keep its weights with --checkpoints."
-        )

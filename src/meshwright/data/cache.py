@@ -6,18 +6,20 @@ import hashlib
 import json
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from meshwright import disk
-from meshwright.data.documents import documents
 from meshwright.data.files import DataFile
 from meshwright.data.folders import unreadable
 from meshwright.data.order import digest
-from meshwright.data.tokenizing import Tokenizer
 from meshwright.errors import Error
+
+Runs = Callable[[Sequence[DataFile], Path], Iterator[np.ndarray]]
+"""Gives the tokens of some files. It may use the folder as scratch space."""
 
 # Raise this when the same files would give other tokens.
 _VERSION = 3
@@ -35,23 +37,28 @@ class Tokens:
     encodings: Sequence[str | None] = ()
 
 
-def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> Tokens:
-    """The files' tokens. The first process to ask makes them, while the others wait."""
-    job = _key([tokenizer.identity, field, *(str(path.absolute()) for path in paths)])
+def cached_tokens(
+    paths: Sequence[Path], identity: Sequence[str], dtype: np.dtype[Any], runs: Runs
+) -> Tokens:
+    """The files' tokens. The first process to ask makes them, while the others wait.
+
+    `identity` changes whenever `runs` would give other tokens for the same files.
+    """
+    job = _key([*identity, *(str(path.absolute()) for path in paths)])
     folder = disk.cache_folder() / "tokens" / job
     file = folder / _key([_VERSION, *map(_state, paths)])
-    if (tokens := _mapped(file, tokenizer)) is not None:
+    if (tokens := _mapped(file, dtype)) is not None:
         return tokens
     try:
         with _locked(folder):
-            if (tokens := _mapped(file, tokenizer)) is None:
+            if (tokens := _mapped(file, dtype)) is None:
                 # These are the tokens of the files before an edit, or of a run that was killed.
                 for stale in set(folder.iterdir()) - {folder / _LOCK}:
                     if stale.is_dir():
                         shutil.rmtree(stale)
                     stale.unlink(missing_ok=True)
-                _write(file, paths, tokenizer, field)
-                tokens = _mapped(file, tokenizer)
+                _write(file, paths, dtype, runs)
+                tokens = _mapped(file, dtype)
     except OSError as error:
         raise Error(
             f"The tokens cannot be kept in '{folder}': {error.strerror}. "
@@ -61,13 +68,12 @@ def cached_tokens(paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> To
     return tokens
 
 
-def _write(file: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str) -> None:
-    dtype, sources = tokenizer.dtype, [DataFile(path) for path in paths]
-    texts = (text for source in sources for text in documents(source, field, file.parent))
+def _write(file: Path, paths: Sequence[Path], dtype: np.dtype[Any], runs: Runs) -> None:
+    sources = [DataFile(path) for path in paths]
     with disk.replacing(file) as stream:
 
         def written() -> Iterator[bytes]:
-            for run in tokenizer.tokens(texts):
+            for run in runs(sources, file.parent):
                 stream.write(raw := run.astype(dtype).tobytes())
                 yield raw
 
@@ -75,7 +81,7 @@ def _write(file: Path, paths: Sequence[Path], tokenizer: Tokenizer, field: str) 
         stream.write(json.dumps(about).encode() + stream.tell().to_bytes(_LENGTH_BYTES, "little"))
 
 
-def _mapped(file: Path, tokenizer: Tokenizer) -> Tokens | None:
+def _mapped(file: Path, dtype: np.dtype[Any]) -> Tokens | None:
     """The tokens in a file, unless it is absent or not whole."""
     try:
         raw = np.asarray(np.memmap(file, np.uint8, "r"))
@@ -83,7 +89,7 @@ def _mapped(file: Path, tokenizer: Tokenizer) -> Tokens | None:
         if bytes(raw[length : length + 2]) != b'{"':
             return None
         about = json.loads(bytes(raw[length:-_LENGTH_BYTES]))
-        return Tokens(raw[:length].view(tokenizer.dtype), **about)
+        return Tokens(raw[:length].view(dtype), **about)
     except (OSError, ValueError):
         return None
 

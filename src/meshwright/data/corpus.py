@@ -3,12 +3,13 @@
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from meshwright.data.documents import JSON_LINES, RECORDS, TEXT, File, check_field, ending
+from meshwright.data.documents import File, check_field
 from meshwright.data.files import DataFile
 from meshwright.data.folders import Skipped, files_under, unreadable
+from meshwright.data.formats import JSON_LINES, RECORDS, TEXT, ending
 from meshwright.data.records import NoField, is_one_object
 from meshwright.errors import Error, listing
 
@@ -33,6 +34,15 @@ def data_files(files: File | Iterable[File], field: str) -> tuple[list[Path], Sk
         else:
             raise Error(f"Data file '{path}' is empty. Give a file that holds text.")
     return found, skipped
+
+
+def read_lines(paths: Sequence[Path], encodings: Sequence[str | None]) -> list[str]:
+    """For a summary: the files, apart by code page, since that is inferred."""
+    groups: dict[str, list[str]] = {}
+    for path, encoding in zip(paths, encodings, strict=True):
+        certain = encoding is None or encoding.startswith("utf")
+        groups.setdefault("Read" if certain else f"Read as {encoding}", []).append(str(path))
+    return [f"{how}: {listing(names, 10)}" for how, names in groups.items()]
 
 
 def _in_folder(folder: Path, field: str) -> tuple[list[Path], Skipped]:

@@ -4,44 +4,39 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from meshwright.data.conversations import MESSAGES, check_fields
 from meshwright.data.files import DataFile
-from meshwright.data.records import json_lines, json_records
+from meshwright.data.formats import CSV, PARQUET, RECORDS, ending
+from meshwright.data.records import json_texts
 from meshwright.data.tables import csv_column, csv_header, parquet_column
 
 File = str | os.PathLike[str]
 #: A text in parts. Use one up before taking the next.
 Document = Iterable[str]
 
-TEXT = (".txt", ".text", ".md", ".rst")
-JSON_LINES = (".jsonl", ".ndjson", ".jl", ".jsonlines")
-CSV = (".csv", ".tsv")
-
-_READERS = dict.fromkeys(JSON_LINES, json_lines) | {".json": json_records}
-_READERS |= dict.fromkeys((".parquet", ".pq"), parquet_column)
-RECORDS = (*_READERS, *CSV)
-
-
-def ending(path: Path) -> str:
-    """The ending that tells a file's format, whether or not it is compressed."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
 
 def documents(file: DataFile, field: str, scratch: Path) -> Iterator[Document]:
     """Each record's `field` is a document, and so is the whole of a file without records."""
     if (kind := ending(file.path)) in CSV:
         yield from ([text] for text in csv_column(file, field, scratch))
-    elif kind in _READERS:
-        yield from ([text] for text in _READERS[kind](file, field))
+    elif kind in RECORDS:
+        yield from ([text] for text in _texts(file, field))
     else:
         yield _trimmed(file.blocks())
 
 
 def check_field(file: DataFile, field: str) -> None:
     """Raise `NoField` if the records lack `field`, reading only the first."""
-    if (kind := ending(file.path)) in CSV:
+    if field == MESSAGES:
+        check_fields(file)
+    elif ending(file.path) in CSV:
         csv_header(file, field)
     else:
-        next(_READERS[kind](file, field), None)
+        next(_texts(file, field), None)
+
+
+def _texts(file: DataFile, field: str) -> Iterator[str]:
+    return (parquet_column if ending(file.path) in PARQUET else json_texts)(file, field)
 
 
 def _trimmed(runs: Iterable[str]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from meshwright.data import files
 from meshwright.data.files import DataFile, plain_line_ends
+from meshwright.data.formats import JSON_LINES, ending
 from meshwright.errors import Error, listing
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -27,10 +28,15 @@ class NoField(Error):
         )
 
 
-def json_lines(file: DataFile, field: str) -> Iterator[str]:
-    """The `field` of the object on each line, unless the file is a list after all."""
-    if _Cursor(file).peek() == "[":
-        yield from json_records(file, field)
+def json_texts(file: DataFile, field: str) -> Iterator[str]:
+    """The `field` of each record."""
+    return (_text(record, field, file, line) for line, record in objects(file))
+
+
+def objects(file: DataFile) -> Iterator[tuple[int, Any]]:
+    """Each record with its line. A file of JSON Lines may be a list after all."""
+    if ending(file.path) not in JSON_LINES or _Cursor(file).peek() == "[":
+        yield from _values(file)
         return
     lines = (line for run in file.blocks() for line in run[:-1].split("\n"))
     for number, line in enumerate(lines, 1):
@@ -40,13 +46,7 @@ def json_lines(file: DataFile, field: str) -> Iterator[str]:
             except (ValueError, RecursionError) as error:
                 cause = f"it is not JSON ({_cause(error)}). Write one object on each line."
                 raise file.fault(number, cause) from None
-            yield _text(record, field, file, number)
-
-
-def json_records(file: DataFile, field: str) -> Iterator[str]:
-    """The `field` of each object in a list, or of objects that follow each other."""
-    for line, record in _values(file):
-        yield _text(record, field, file, line)
+            yield number, record
 
 
 def is_one_object(file: DataFile) -> bool:

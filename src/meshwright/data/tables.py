@@ -1,12 +1,13 @@
 """The text in a column of Parquet or CSV, which PyArrow reads a batch at a time."""
 
+import contextlib
 import csv
 import dataclasses
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from meshwright.data.files import DataFile, plain_line_ends
 from meshwright.data.records import NoField
@@ -42,15 +43,29 @@ class Header:
 
 def parquet_column(file: DataFile, field: str) -> Iterator[str]:
     """The column's cells, but for the nulls."""
+    with _parquet(file) as table:
+        if field not in (names := table.schema_arrow.names):
+            raise NoField.among(names, field, f"'{file.path}'")
+        for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
+            yield from _texts(batch.column(0), file, field)
+
+
+def parquet_records(file: DataFile, fields: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Each row, with those of these fields that the file has."""
+    with _parquet(file) as table:
+        names = [name for name in table.schema_arrow.names if name in fields]
+        for batch in table.iter_batches(_ROWS, columns=names, use_threads=False):
+            yield from batch.to_pylist() if names else [{}]
+
+
+@contextlib.contextmanager
+def _parquet(file: DataFile) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(file.path, buffer_size=_BLOCK, pre_buffer=False) as table:
-            if field not in (names := table.schema_arrow.names):
-                raise NoField.among(names, field, f"'{file.path}'")
-            for batch in table.iter_batches(_ROWS, columns=[field], use_threads=False):
-                yield from _texts(batch.column(0), file, field)
+            yield table
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise Error(
             f"Data file '{file.path}' cannot be read as Parquet ({error}). Copy it again."

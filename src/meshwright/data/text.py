@@ -1,14 +1,15 @@
 """Text as batches for next-token prediction."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from meshwright.data.cache import Tokens, cached_tokens
-from meshwright.data.corpus import data_files
-from meshwright.data.documents import File
+from meshwright.data.corpus import data_files, read_lines
+from meshwright.data.documents import File, documents
+from meshwright.data.files import DataFile
 from meshwright.data.folders import skipped_lines
 from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
 from meshwright.data.tokenizing import Tokenizer, load_tokenizer
@@ -62,8 +63,9 @@ def text_split(
     else:
         paths, skipped = data_files(files, field)
         source = listing([str(path) for path in paths])
-        text = cached_tokens(paths, tokenizer, field)
-        notes = [*_read_lines(paths, text.encodings), *skipped_lines(skipped)]
+        runs = functools.partial(_runs, tokenizer, field)
+        text = cached_tokens(paths, [tokenizer.identity, field], tokenizer.dtype, runs)
+        notes = [*read_lines(paths, text.encodings), *skipped_lines(skipped)]
     tokens = text.ids
     if not len(tokens):
         raise Error(f"The text of {source} is empty. Give a file that holds text.")
@@ -85,13 +87,10 @@ def text_split(
     return Split(training, held_out, notes)
 
 
-def _read_lines(paths: Sequence[Path], encodings: Sequence[str | None]) -> list[str]:
-    """For a summary: the files, apart by code page, since that is inferred."""
-    groups: dict[str, list[str]] = {}
-    for path, encoding in zip(paths, encodings, strict=True):
-        certain = encoding is None or encoding.startswith("utf")
-        groups.setdefault("Read" if certain else f"Read as {encoding}", []).append(str(path))
-    return [f"{how}: {listing(names, 10)}" for how, names in groups.items()]
+def _runs(
+    tokenizer: Tokenizer, field: str, sources: Sequence[DataFile], scratch: Path
+) -> Iterator[np.ndarray]:
+    return tokenizer.tokens(text for each in sources for text in documents(each, field, scratch))
 
 
 def _windows(tokens: np.ndarray, length: int, identity: Mapping[str, str]) -> Examples:

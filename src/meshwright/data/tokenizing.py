@@ -34,6 +34,10 @@ class Tokenizer:
     identity: str
     vocabulary: int
     tokens: Callable[[Iterable[Document]], Iterator[np.ndarray]]
+    encode: Callable[[str], list[int]]
+    """The ids of a text, with none added."""
+    added: tuple[str, ...] = ()
+    """The tokens that stand outside the vocabulary's merges, such as those that end a turn."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -48,13 +52,13 @@ def _bytes(documents: Iterable[Document]) -> Iterator[np.ndarray]:
             yield np.frombuffer((piece + end).encode(), np.uint8)
 
 
-BYTES = Tokenizer("bytes", BYTE_VOCABULARY, _bytes)
+BYTES = Tokenizer("bytes", BYTE_VOCABULARY, _bytes, lambda text: list(text.encode()))
 
 
 def tokenizer_folder(name: File) -> Path:
     """The folder with a model's tokenizer. Of a model on the Hub, no weights are fetched."""
     if download.on_hub(name):
-        return download.fetch(str(name), [files.CONFIG, *files.COMPANIONS])
+        return download.fetch(str(name), [files.CONFIG, *files.FETCHED])
     path = Path(name).expanduser()
     return path.parent if path.name == _FILE else path
 
@@ -106,7 +110,11 @@ def load_tokenizer(name: File | None) -> Tokenizer:
                 ids += end if last and found[-1:] != end else []
             yield np.array(ids, np.int32)
 
-    return Tokenizer(f"{digest} {end}", vocabulary, tokens)
+    def encode(text: str) -> list[int]:
+        return list(engine.encode(text, add_special_tokens=False).ids)
+
+    added = (token["content"] for token in files.read_json(path).get("added_tokens") or ())
+    return Tokenizer(f"{digest} {end}", vocabulary, tokens, encode, tuple(filter(str.strip, added)))
 
 
 def _engine(path: Path) -> Any:

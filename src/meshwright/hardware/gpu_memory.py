@@ -4,6 +4,8 @@ import os
 import subprocess
 from collections.abc import Iterator
 
+from meshwright.text.figures import human_bytes
+
 #: JAX's own share, and the one that `mw.initialize` sets.
 JAX_SHARE, TUNED_SHARE = 0.75, 0.9
 
@@ -32,9 +34,10 @@ def raise_share() -> None:
         os.environ[_FRACTION] = _OURS
 
 
-def share_notes(share: float) -> Iterator[str]:
-    """What to know of a step that takes this share of a GPU that is not at hand."""
-    takes = f"The step takes {share:.0%} of a GPU's memory"
+def share_notes(peak: int, memory: int) -> Iterator[str]:
+    """What to know of a step with this peak, on a GPU with so many bytes that is not at hand."""
+    share = peak / memory
+    takes = f"The step takes {share:.0%} of a GPU's memory, which in all is {human_bytes(memory)}"
     if share > TUNED_SHARE:
         yield (
             f"{takes}, and mw.initialize() gives JAX {TUNED_SHARE:.0%}, to leave room for NCCL. "

@@ -111,5 +111,6 @@ def lower(
     if plan.context > 1:
         require_attention(findings_of(task), plan.context)
     analysis = analysis or task.analysis(task.example, True)
+    train = train and bool(task.trained)
     rows = divide(analysis, microbatches or plan.microbatches, plan)
     return Step(task, plan, target, train, state_sharding(task, plan), staging(task, plan), rows)

@@ -1,6 +1,6 @@
 """Sampling tokens from a causal language model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,8 @@ import numpy as np
 from flax import nnx
 
 from meshwright.errors import Error, whole_number
+from meshwright.models.attention import Cache
+from meshwright.training.trainer import Trainer
 
 
 def generate(
@@ -18,12 +20,16 @@ def generate(
     temperature: float = 1.0,
     seed: int = 0,
     vocabulary: int | None = None,
+    stop: Collection[int] = (),
 ) -> list[int]:
     """Return `count` tokens that continue `prompt`, with dropout off.
 
-    A temperature of 0 takes the likeliest token each time. `vocabulary` limits the choice to the
-    ids below it. Each token costs a pass over the context, so this is for samples, not for serving.
+    `model` is a `GPT2` or a `Llama`, or a `Trainer` of one, whose model every process gathers. A
+    temperature of 0 takes the likeliest token each time. `vocabulary` limits the choice to the ids
+    below it. A token in `stop` ends the text, and is left out. Keys and values are kept from token
+    to token, until the text outgrows the model's context.
     """
+    model = model.model() if isinstance(model, Trainer) else nnx.clone(model)
     count = whole_number("count", count, least=0)
     tokens = [int(token) for token in prompt]
     if not tokens:
@@ -36,23 +42,31 @@ def generate(
     if not temperature >= 0:
         raise Error(f"temperature={temperature} is out of range. Use 0 or more.")
 
-    model = nnx.clone(model)
     model.eval()
     structure, state = nnx.split(model)
-
-    @jax.jit
-    def choose(state: nnx.State[Any, Any], window: jax.Array, last: int, step: int) -> jax.Array:
-        logits = nnx.merge(structure, state)(window[None])[0, last, :vocabulary]
-        if temperature == 0:
-            return jax.numpy.argmax(logits)
-        key = jax.random.fold_in(jax.random.key(seed), step)
-        return jax.random.categorical(key, logits / temperature)
-
-    state = jax.device_put(state)
-    # One window size means one compilation; the causal mask hides the padding at its end.
     size = min(model.config.context, len(tokens) + count)
+
+    def choose(state: Any, layers: Any, new: jax.Array, start: int, step: int) -> tuple[Any, Any]:
+        cache = Cache(size, start, layers)
+        logits = nnx.merge(structure, state)(new[None], cache=cache)[0, -1, :vocabulary]
+        if temperature == 0:
+            return jax.numpy.argmax(logits), cache.layers
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        return jax.random.categorical(key, logits / temperature), cache.layers
+
+    state, layers, program = (
+        jax.device_put(state),
+        dict[int, Any](),
+        jax.jit(choose, donate_argnums=1),
+    )
     for step in range(count):
-        recent = tokens[-size:]
-        window = np.pad(np.asarray(recent, np.int32), (0, size - len(recent)))
-        tokens.append(int(choose(state, window, len(recent) - 1, step)))
+        # Past the context every position moves, and all must be computed again.
+        fresh = not step or len(tokens) > size
+        new, start = (tokens[-size:], 0) if fresh else (tokens[-1:], len(tokens) - 1)
+        token, layers = program(
+            state, {} if fresh else layers, np.array(new, np.int32), start, step
+        )
+        if int(token) in stop:
+            break
+        tokens.append(int(token))
     return tokens[len(prompt) :]

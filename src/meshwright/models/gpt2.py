@@ -4,12 +4,12 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from meshwright.errors import Error
-from meshwright.models.attention import causal_attention
+from meshwright.models.attention import Cache, Places, causal_attention
 from meshwright.models.embedding import embedding
+from meshwright.models.published import Published
 from meshwright.models.settings import (
     MAX_ENTRIES,
     MAX_LAYERS,
@@ -55,11 +55,13 @@ class GPT2Config:
         check_share(self, "dropout", "attention_dropout", "embedding_dropout")
 
 
-class GPT2(nnx.Module):
+class GPT2(Published):
     """Maps token ids `[..., sequence]` to logits `[..., sequence, vocabulary]`.
 
+    It takes `segments` as `Llama` does.
+
     >>> config = GPT2Config(vocabulary=11, context=8, width=4, heads=2, layers=1)
-    >>> GPT2(config, rngs=nnx.Rngs(0))(jnp.zeros((3, 5), "int32")).shape
+    >>> GPT2(config, rngs=nnx.Rngs(0))(jax.numpy.zeros((3, 5), "int32")).shape
     (3, 5, 11)
     """
 
@@ -81,17 +83,19 @@ class GPT2(nnx.Module):
                 config.width, config.vocabulary, use_bias=False, kernel_init=normal, rngs=rngs
             )
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        length = tokens.shape[-1]
+    def __call__(
+        self, tokens: jax.Array, segments: jax.Array | None = None, *, cache: Cache | None = None
+    ) -> jax.Array:
+        length, places = tokens.shape[-1], Places.of(tokens, segments, cache)
         if not jax.export.is_symbolic_dim(length) and length > self.config.context:
             raise Error(
                 f"A sequence of {length} tokens is longer than the model's context of "
                 f"{self.config.context}. Shorten it, or build the model with a larger context."
             )
         # A look-up traces with a symbolic length, where a slice would need a bound on it.
-        x = self.dropout(self.tokens(tokens) + self.positions(jnp.arange(length)))
-        for block in self.blocks:
-            x = block(x)
+        x = self.dropout(self.tokens(tokens) + self.positions(places.positions))
+        for number, block in enumerate(self.blocks):
+            x = block(x, places, number)
         x = self.norm(x)
         return self.tokens.attend(x) if self.config.tied_head else self.head(x)
 
@@ -106,8 +110,8 @@ class Block(nnx.Module):
         self.mlp = MLP(config, rngs=rngs)
         self.dropout = _dropout(config, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def __call__(self, x: jax.Array, places: Places, layer: int) -> jax.Array:
+        x = x + self.dropout(self.attention(self.attention_norm(x), places, layer))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -122,13 +126,14 @@ class Attention(nnx.Module):
         self.out = _residual_linear(config.width, config, rngs)
         self.dropout = _dropout(config, rngs, config.attention_dropout)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, places: Places, layer: int) -> jax.Array:
         size = x.shape[-1] // self.heads
         query, key, value = (
             project(x).reshape(*x.shape[:-1], self.heads, size)
             for project in (self.query, self.key, self.value)
         )
-        return self.out(causal_attention(query, key, value, self.dropout).reshape(x.shape))
+        mixed = causal_attention(query, key, value, self.dropout, places, layer)
+        return self.out(mixed.reshape(x.shape))
 
 
 class MLP(nnx.Module):

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from meshwright.errors import Error
+from meshwright.models.published import Published
 from meshwright.models.settings import MAX_ENTRIES, MAX_LAYERS, MAX_WIDTH, check_sizes, checked_size
 
 _BOTTLENECK = 4
@@ -47,7 +48,7 @@ class ResNetConfig:
             )
 
 
-class ResNet(nnx.Module):
+class ResNet(Published):
     """Maps images `[rows, height, width, channels]` to logits `[rows, classes]`.
 
     >>> config = ResNetConfig(classes=5, stem_width=4, widths=(8,), depths=(1,))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshwright.errors import Error, listing
+from meshwright.models.attention import Places
 from meshwright.models.settings import check_positive
 
 
@@ -45,19 +46,19 @@ class RotaryScaling:
         check_positive(self, "low_freq_factor", "high_freq_factor", "beta_slow", "beta_fast")
 
 
-def rotate(x: jax.Array, base: float, scaling: RotaryScaling | None) -> jax.Array:
+def rotate(x: jax.Array, base: float, scaling: RotaryScaling | None, places: Places) -> jax.Array:
     """Turn each pair of `[..., sequence, heads, size]` by an angle that grows with its position.
 
     Dimension `i` pairs with `i + size / 2`, as in Hugging Face's weights.
     """
-    length, _, size = x.shape[-3:]
+    length, size = places.length, x.shape[-1]
     frequencies, amplitude = 1 / base ** (np.arange(0, size, 2) / size), 1.0
     if scaling is not None:
         frequencies = _SCALINGS[scaling.kind](scaling, frequencies, base, length)
         if scaling.kind == "yarn":
             amplitude = scaling.attention_factor or yarn_amplitude(scaling.factor)
     # In 16 bits, positions past 256 would be rounded.
-    angles = jnp.arange(length, dtype=jnp.float32)[:, None, None] * frequencies.astype(np.float32)
+    angles = places.positions.astype(jnp.float32)[..., None, None] * frequencies.astype(np.float32)
     cos, sin = ((amplitude * wave(angles)).astype(x.dtype) for wave in (jnp.cos, jnp.sin))
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -72,7 +72,10 @@ def _kernel_name(works: Sequence[Work]) -> str:
             break
     if work.within is not None:
         return _WITHIN.get(work.within.name, name)
-    return f"{name} at {PurePath(work.op.line).name}" if work.op.line else name
+    place = PurePath(work.op.line)
+    # What we traced again, such as an expert's body, has lost the user's lines.
+    ours = place.parent.match("meshwright/ir") or not place.name
+    return name if ours else f"{name} at {place.name}"
 
 
 def _has(work: Work, names: set[str]) -> bool:

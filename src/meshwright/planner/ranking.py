@@ -70,10 +70,11 @@ class Ranking:
             found = self._varied(filter(self._may_fit, by_simplicity), [], (_all_but_count,))
         else:
             seconds = self._rough(by_simplicity)
+            seconds = self._corrected(seconds)
             by_speed = sorted(seconds, key=seconds.__getitem__)
             found = self._winner(by_speed, seconds, self._ties)
             found = self._varied(by_speed, found, (_degrees, _all_but_count, tuple))
-            found[1:] = sorted(found[1:], key=lambda each: each.estimate.step_seconds)
+        found[1:] = sorted(found[1:], key=lambda each: each.estimate.step_seconds)
         # The formula for a schedule's memory may be too careful.
         if not found and self.smallest and self.smallest[1] in by_simplicity:
             found = list(self._fitting([self.smallest[1]]))
@@ -153,11 +154,21 @@ class Ranking:
         except Error:  # `_lowers` will say why.
             return 0.0
 
+    def _corrected(self, seconds: dict[Choice, float]) -> dict[Choice, float]:
+        """With the most promising pipelines simulated, and the others slower if all those were."""
+        promising = sorted(seconds, key=seconds.__getitem__)[:_SIMULATIONS]
+        simulated = self._fitting(choice for choice in promising if choice.stages > 1)
+        exact = {self._listed(x.choice): x.estimate.step_seconds for x in simulated}
+        factor = max(min((exact[choice] / seconds[choice] for choice in exact), default=1), 1)
+        return {c: exact.get(c, x * (factor if c.stages > 1 else 1)) for c, x in seconds.items()}
+
     def _winner(
         self, by_speed: Sequence[Choice], seconds: dict[Choice, float], ties: Ties
     ) -> list[Ranked]:
         """The simplest of those that tie with the fastest."""
-        best = math.inf
+        # Without stages the formula is exact, so the best of those is always worth a look.
+        plain = next(self._fitting(choice for choice in by_speed if choice.stages == 1), None)
+        best = math.inf if plain is None else plain.estimate.step_seconds
         for count, each in enumerate(self._fitting(by_speed), start=1):
             best = min(best, each.estimate.step_seconds)
             if seconds[self._listed(each.choice)] >= best or count == _SIMULATIONS:

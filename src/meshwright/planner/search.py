@@ -210,7 +210,13 @@ class _Search:
                 f"takes {peak / cluster.memory:.0%}. If that is all a device has, it may run out."
             )
         if cluster.platform == "gpu" and not cluster.members:
-            yield from share_notes(peak / card_memory(cluster))
+            yield from share_notes(peak, card_memory(cluster))
+        flops = self._load.flops
+        if cluster.platform == "gpu" and flops[False] > flops[True] and not self._tiny:
+            yield (
+                "The matmuls are in float32, and MFU is a share of that type's peak. With "
+                "compute_dtype='bfloat16' (--compute-dtype) they run about twice as fast."
+            )
         if cluster.preset in ("h100", "h200") and not self._tiny:
             yield from self._timed_notes(winner)
         if winner.choice.shard_group and winner.choice.shard == "none":
@@ -225,7 +231,8 @@ class _Search:
         if winner.estimate.step_seconds > _WORTH_A_WORD * seconds:
             yield (
                 "The estimate follows published runs. With kernels as fast as cuDNN's and XLA's "
-                f"were on one H100, a step takes {human_seconds(seconds)}."
+                f"were on one H100, a step takes {human_seconds(seconds)}: "
+                f"{1 - seconds / winner.estimate.step_seconds:.0%} less time and cost."
             )
 
     def _failure(self) -> Error:

@@ -36,13 +36,16 @@ def shortage(
     taken = ", ".join(f"{names[kind]} {human_bytes(fullest[kind])}" for kind in kinds)
     agreeing = " that agrees with the pins" if pins else ""
     room = cluster.memory if cluster.budgeted else cluster.usable
-    reserved = f", of which {cluster.reserve:.0%} is kept in reserve" * (room < cluster.memory)
+    reserved = f", of which {cluster.reserve:.0%} is kept in reserve, leaving {human_bytes(room)}"
+    reserved *= room < cluster.memory
     lines = [
         f"No plan{agreeing} fits in memory on {_devices(cluster.devices)}. It needs at least "
         f"{_bytes(estimate.peak_bytes)} on each device, and each has {_bytes(cluster.memory)}"
         f"{reserved}.",
         f"That is with {_settings(least)}: {taken}.",
     ]
+    if estimate.peak_bytes <= cluster.memory:
+        lines.append("With reserve=0 it is planned, though it may then run out of memory.")
     advice = _Advice(candidates, estimator, cluster, room, widest)
     kept = {name: pins[name] for name in _KEPT if name in pins}
     analysis = example_analysis(estimator.load.task)

@@ -19,7 +19,7 @@ _MISSING = re.compile(r"missing \d+ required (keyword-only|positional) arg|_fn m
 
 def initial_slots(task: TracedTask, weights: Sequence[Any]) -> list[Any]:
     """The optimizer's first state. Each leaf is a strongly typed array of its own."""
-    leaves = jax.tree.leaves(task.task.optimizer.init(task.tree(weights)))
+    leaves = jax.tree.leaves(task.optimizer.init(task.tree(weights)))
     return [jnp.array(leaf, slot.dtype) for leaf, slot in zip(leaves, task.slots, strict=True)]
 
 
@@ -65,7 +65,7 @@ def check_optimizer(task: TracedTask) -> None:
 
 def _optimize(task: TracedTask, gradients: Any, state: Any, weights: Any, loss: Any) -> Any:
     """A chain takes any keyword, so only calling it shows what its members need."""
-    optimizer = task.task.optimizer
+    optimizer = task.optimizer
     extras = {"value": loss} if _takes_value(optimizer.update) else {}
     try:
         return optimizer.update(gradients, state, weights, **extras)

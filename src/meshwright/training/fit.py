@@ -39,18 +39,21 @@ def fit(job: Job, batches: Iterable[Any], options: Options) -> list[Record]:
             stack.enter_context(lock.holding(job, folder))
             if resuming.resume(job, folder, feed.reader) and options.visible:
                 print(f"Resumed from step {job.steps} in '{folder}'.", file=sys.stderr)
-        history = _go_on(job, batches, feed, options)
-        job.passes[folder] += options.steps is None
+        history, stopped = _go_on(job, batches, feed, options)
+        job.passes[folder] += options.steps is None and not stopped
         return history
 
 
-def _go_on(job: Job, batches: Iterable[Any], feed: Feed, options: Options) -> list[Record]:
+def _go_on(
+    job: Job, batches: Iterable[Any], feed: Feed, options: Options
+) -> tuple[list[Record], bool]:
+    """The records, and whether `on_step` ended the run."""
     passes = job.passes[options.checkpoints]
     resumed = job.restored and job.resumed is not None and job.resumed == options.checkpoints
     if resumed and options.steps is None and passes < job.position.passes:
         if options.visible:  # A loop over epochs that starts again comes by the earlier ones.
             print(f"Pass {passes + 1} over the data is done already.", file=sys.stderr)
-        return []
+        return [], False
     if options.steps is not None and job.steps >= options.steps:
         if options.steps and not resumed:
             warnings.warn(
@@ -58,23 +61,25 @@ def _go_on(job: Job, batches: Iterable[Any], feed: Feed, options: Options) -> li
                 f"this trainer has done {job.steps}.",
                 stacklevel=4,
             )
-        return []
+        return [], False
     if not feed.reader.position.batches:
         _seek(job, batches, feed, options, resumed)
         feed.reader.position = dataclasses.replace(feed.reader.position, passes=passes)
     skipped = feed.reader.position.batches
     job.ran_out = False
-    history = Loop(job, feed, options).run(_last_step(job, batches, skipped, options.steps))
+    loop = Loop(job, feed, options)
+    history = loop.run(_last_step(job, batches, skipped, options.steps))
     if not history and not (skipped and job.restored):
         raise Error("fit got no batches. If they come from an iterator, it may be used up.")
-    job.restored, job.ran_out = False, options.steps is None or job.steps < options.steps
-    if options.steps is not None and job.steps < options.steps:
+    job.restored = False
+    job.ran_out = not loop.stopped and (options.steps is None or job.steps < options.steps)
+    if options.steps is not None and job.ran_out:
         warnings.warn(
             f"The batches ran out at step {job.steps} of {options.steps}. "
             "Repeat the data to train longer.",
             stacklevel=4,
         )
-    return history
+    return history, loop.stopped
 
 
 def _seek(job: Job, batches: Iterable[Any], feed: Feed, options: Options, resumed: bool) -> None:

@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import secrets
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from meshwright.adapters.model import AdaptedFrame
 from meshwright.distributed.agreement import from_first
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.lowering.step import lower
@@ -27,6 +29,7 @@ from meshwright.training.identity import Run, is_hyperparameter
 from meshwright.training.position import Position
 from meshwright.training.result import Result
 from meshwright.training.stepping import Attempt, Stepper
+from meshwright.variables.abstract_model import takes
 from meshwright.variables.sources import loaded_weights
 
 _MANY_SHAPES = 8
@@ -58,6 +61,8 @@ class Job:
         """The checkpoint folders that the job has saved into or restored from."""
         self.checkpoint: str | None = None
         """The last that it saved or restored, as `Run.resumed` names them."""
+        self.frozen_copies: dict[Path, str] = {}
+        """By checkpoint folder, the name of its copy of the frozen weights as they are now."""
         self.ran_out = False
         """Whether the last `fit` read its data to their end."""
         self.has_restored = False
@@ -68,12 +73,25 @@ class Job:
         self.driver: int | None = None
         """The thread that is in `fit`, if one is."""
         self._programs: dict[Hashable, tuple[Program, BatchAnalysis]] = {}
+        self._predicting = functools.lru_cache(_MANY_SHAPES)(_predicting)
         self._shapes: set[Hashable] = set()
 
     @property
     def steps(self) -> int:
         """The steps that are known to be done."""
         return self.stepper.steps
+
+    def copy(self, path: str) -> jax.Array:
+        """The whole of a variable that is held, on this process. Every process must call this."""
+        return self.engine.copy("variables", path)
+
+    def whole(self, path: str) -> jax.Array:
+        """The same for one of the user's variables, with any adapter merged in."""
+        frame = self.task.abstract_model.frame
+        found = (
+            frame.variable(path, self.copy) if isinstance(frame, AdaptedFrame) else self.copy(path)
+        )
+        return found
 
     def go_on_from(self, seed: int, plan: Plan, position: Position) -> None:
         """Take up a checkpoint's run. The caller then replaces all of the engine's arrays."""
@@ -116,6 +134,7 @@ class Job:
 
         `training` is the mode that the loss runs in.
         """
+        self.task.require_optimizer()
 
         def on_done() -> None:
             if after is not None:
@@ -142,7 +161,15 @@ class Job:
         loss, *aux = program(batch, self._evaluation(number))
         return Result(loss, analysis.whole.aux_tree(aux), None, batch.shape.rows)
 
-    def derived(self, analysis: BatchAnalysis, batch: Placed, number: int) -> Sequence[jax.Array]:
+    def predict(self, fn: Callable[..., Any], batch: Placed) -> Any:
+        """What `fn(model, batch)` gives in inference mode."""
+        analysis = self._predicting(self.task, fn).analysis(batch.shape, False)
+        _, *arrays = self.derived(analysis, batch, None)
+        return analysis.whole.aux_tree(arrays)
+
+    def derived(
+        self, analysis: BatchAnalysis, batch: Placed, number: int | None
+    ) -> Sequence[jax.Array]:
         """An evaluation of something other than the task's own loss."""
         if analysis not in self._programs:
             step = lower(self.task, self.plan, self.engine.stages.target, analysis, train=False)
@@ -164,7 +191,9 @@ class Job:
                     self.engine.replace(portion, array)
 
     def with_start(self, digests: dict[str, str]) -> None:
-        """Count these as loaded, if the job has yet to begin."""
+        """Note that these were replaced. They count as loaded if the job has yet to begin."""
+        if not self.task.frozen.isdisjoint(digests):
+            self.frozen_copies.clear()
         if not self.steps and self.checkpoint is None:
             self.start = self.start | digests
             self.run = dataclasses.replace(self.run, start=self.start)
@@ -196,3 +225,13 @@ class Job:
                     "compilation. Pad or bucket them to a few shapes.",
                     stacklevel=5,
                 )
+
+
+def _predicting(task: TracedTask, fn: Callable[..., Any]) -> TracedTask:
+    """The task whose `aux` is what `fn` returns."""
+
+    def loss(model: Any, batch: Any, key: jax.Array, training: bool) -> tuple[float, Any]:
+        offered = {"key": key, "training": training}
+        return 0.0, fn(model, batch, **{k: x for k, x in offered.items() if takes(fn, k)})
+
+    return task.with_changes(loss=loss)

@@ -7,19 +7,23 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from meshwright.distributed.agreement import exchange
 from meshwright.errors import Error, whole_number
+from meshwright.frontends.base import is_inexact, path_of
+from meshwright.sharding.placement import is_key
 from meshwright.training.evaluation import evaluate_all
 from meshwright.training.feed import Feed, Item
 from meshwright.training.job import Job
 from meshwright.training.lockstep import Lockstep, StopRequest
-from meshwright.training.progress import ProgressBar
+from meshwright.training.progress import FIGURES, ProgressBar
 from meshwright.training.result import Result
 from meshwright.training.stepping import Attempt
 
@@ -88,6 +92,8 @@ class Loop:
         self._spare: list[Item] = []
         self._history: list[Record] = []
         self._began = time.perf_counter()
+        self.stopped = False
+        """Whether `on_step` has ended the run."""
 
     def run(self, last_step: int | None) -> list[Record]:
         """Train, and return each step's record."""
@@ -136,9 +142,10 @@ class Loop:
         late = self._history[-1] if self._history and not self._unreported else None
         self._report(last=lockstep.outcome() is None)
         if late and "eval_loss" not in late and lockstep.outcome() is None:
+            logged = set(late)
             self._evaluate(late, last=True)
             if "eval_loss" in late:  # Its step is in the log already.
-                self._show(late, {key: late[key] for key in ("step", "eval_loss")})
+                self._show(late, {k: x for k, x in late.items() if k == "step" or k not in logged})
         unsaved = autosave.finish() if autosave is not None else []
         if autosave is not None:
             with self._catching():
@@ -172,15 +179,19 @@ class Loop:
             if attempt.fault is not None:
                 self._lockstep.fail(attempt.fault)
                 return False
-            record = _record(attempt, time.perf_counter() - self._began)
+            result = self._job.result(attempt)
+            record = _record(attempt, result, time.perf_counter() - self._began)
             self._history.append(record)
             final = attempt.number == options.steps or (last and not self._unreported)
             if final or self._evaluates(attempt.number):
                 self._evaluate(record, final)
             self._show(record, dict(record))
+            stops = False
             if options.on_step is not None and self._lockstep.failure is None:
                 with self._catching():
-                    options.on_step(attempt.number, self._job.result(attempt))
+                    stops = _is_true(options.on_step(attempt.number, result))
+            if not self._ahead and any(exchange(stops)):
+                self.stopped, self._left = True, 0
             self._began = time.perf_counter()
         return True
 
@@ -192,7 +203,9 @@ class Loop:
             if last:  # An evaluation may be long, and a job may be killed in it.
                 self._save()
             with self._catching():
-                record["eval_loss"] = float(evaluate_all(self._job, batches).loss)
+                result = evaluate_all(self._job, batches)
+                found = {"loss": float(result.loss), **_scalars(result.aux)}
+                record |= {f"eval_{key}": value for key, value in found.items()}
 
     def _save(self) -> None:
         if self._autosave is not None:
@@ -223,7 +236,24 @@ class Loop:
         self._feed.pause([*dropped, *self._spare, *self._lockstep.unused])
 
 
-def _record(attempt: Attempt, seconds: float) -> Record:
+def _is_true(answer: object) -> bool:
+    """Only a truth value counts, as a callback may return whatever its last call did."""
+    is_flag = getattr(answer, "dtype", None) == np.bool_ and np.ndim(answer) == 0  # type: ignore[arg-type]
+    return answer is True or (is_flag and bool(answer))
+
+
+def _scalars(aux: Any) -> Record:
+    """Those of a dictionary, by path. One with the name of a figure of ours goes under `aux/`."""
+    leaves = jax.tree.leaves_with_path(aux) if isinstance(aux, Mapping) else []
+    found = {path_of(keys): x for keys, x in leaves if isinstance(x, jax.Array) and not x.ndim}
+    return {
+        f"aux/{key}" if key in FIGURES else key: (float if is_inexact(x) else int)(np.asarray(x))
+        for key, x in found.items()
+        if not (is_key(x) or jnp.iscomplexobj(x))
+    }
+
+
+def _record(attempt: Attempt, result: Result, seconds: float) -> Record:
     shape, (norm, *rates) = attempt.batch.shape, attempt.outputs[attempt.norm_index :]
     record = {"step": attempt.number, "loss": float(attempt.outputs[0]), "grad_norm": float(norm)}
     record["rows"] = shape.rows
@@ -231,4 +261,4 @@ def _record(attempt: Attempt, seconds: float) -> Record:
         record["tokens"] = math.prod(ids.shape)
     if rates:
         record["learning_rate"] = float(rates[0])
-    return record | {"seconds": seconds}
+    return record | {"seconds": seconds} | _scalars(result.aux)

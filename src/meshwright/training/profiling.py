@@ -30,10 +30,9 @@ def fit_profiled(
     if not str(folder):
         raise Error("profile is empty. Name a folder for the trace.")
 
-    def on_step(step: int, result: Result) -> None:
+    def on_step(step: int, result: Result) -> object:
         profiler.after_step()
-        if options.on_step is not None:
-            options.on_step(step, result)
+        return options.on_step and options.on_step(step, result)
 
     with _Profiler(Path(folder).expanduser()) as profiler:
         history = fit(job, batches, dataclasses.replace(options, on_step=on_step))

@@ -8,7 +8,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-_SECONDS_BETWEEN_LINES = 10
+from meshwright.text.terminal import printable
+
+FIGURES = ("step", "loss", "grad_norm", "rows", "tokens", "learning_rate", "seconds", "eval_loss")
+"""The keys of a record that do not come from `aux`."""
+
+_SECONDS_BETWEEN_LINES, _MOST_FROM_AUX = 10, 4
 
 
 class ProgressBar:
@@ -43,10 +48,14 @@ class ProgressBar:
         step, seconds = record["step"], record["seconds"]
         parts = [f"step {step}" + (f"/{self._total}" if self._total else "")]
         parts.append(f"loss {record['loss']:.4f}")
+        own = [key for key in record if key not in FIGURES and not key.startswith("eval_")]
+        parts += [f"{printable(key)} {record[key]:.4g}" for key in own[:_MOST_FROM_AUX]]
         if "learning_rate" in record:
             parts.append(f"lr {record['learning_rate']:.3g}")
         if "eval_loss" in record:
             parts.append(f"eval loss {record['eval_loss']:.4f}")
+            shown = (f"eval_{key}" for key in own[:_MOST_FROM_AUX] if f"eval_{key}" in record)
+            parts += [f"eval {printable(key[5:])} {record[key]:.4g}" for key in shown]
         if step > self._first:  # The first step also compiles.
             self._seconds = 0.8 * (self._seconds or seconds) + 0.2 * seconds
             unit = "tokens" if "tokens" in record else "rows"

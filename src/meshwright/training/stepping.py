@@ -15,6 +15,7 @@ import numpy as np
 from meshwright.errors import Error, listing
 from meshwright.runtime.engine import Placed, Program
 from meshwright.runtime.guard import Controls, Mode
+from meshwright.sharding.placement import is_key
 
 # float16 holds 2**15 and no higher power of two. The interval is that of PyTorch and Keras.
 _FIRST_LOG2_SCALE, _LARGEST_LOG2_SCALE, _STEPS_BEFORE_DOUBLING = 15, 31, 2000
@@ -110,7 +111,7 @@ class Stepper:
             attempt.program(attempt.batch, controls),
             controls.step + 1,
         )
-        for scalar in (attempt.outputs[0], *attempt.outputs[attempt.norm_index :]):
+        for scalar in (x for x in attempt.outputs if not x.ndim and not is_key(x)):
             scalar.copy_to_host_async()
 
     def _recover(self, attempt: Attempt) -> None:

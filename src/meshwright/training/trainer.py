@@ -1,5 +1,6 @@
 """The trainer: a task, running under a plan."""
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from meshwright.errors import whole_number
 from meshwright.planner import search
 from meshwright.plans.plan import Plan
 from meshwright.runtime.engine import Placed
+from meshwright.sharding.patterns import as_patterns
 from meshwright.task import Task, traced
 from meshwright.training.assigning import ReadOnly, assign
 from meshwright.training.checkpoints import folders
@@ -21,6 +23,7 @@ from meshwright.training.evaluation import evaluate_all, is_data_set
 from meshwright.training.fit import fit
 from meshwright.training.job import Job
 from meshwright.training.loop import Options
+from meshwright.training.metrics import logging
 from meshwright.training.profiling import fit_profiled
 from meshwright.training.result import Result
 
@@ -69,10 +72,9 @@ class Trainer:
         assign(self._job, arrays)
 
     def model(self) -> Any:
-        """A copy of the model in the user's own type, gathered whole on every process."""
-        model = self._job.task.abstract_model
-        arrays = {path: self._job.engine.copy("variables", path) for path in model.shapes}
-        return model.frame.build(arrays)
+        """A copy of the model in the user's own type, whole on every process, adapters merged."""
+        model = self._job.task.base_model
+        return model.frame.build({path: self._job.whole(path) for path in model.shapes})
 
     def step(self, batch: Any) -> Result:
         """Train on one batch. One that is refused, or whose step is not finite, changes nothing."""
@@ -91,6 +93,18 @@ class Trainer:
             return evaluate_all(self._job, batch)
         return self._job.evaluate(_agreed(self._job, batch))
 
+    def predict(self, fn: Callable[..., Any], batch: Any) -> Any:
+        """`fn(model, batch)` in inference mode under the plan, changing no state.
+
+        Arrays with rows come back whole and in order, on every process. The batch needs only what
+        `fn` reads. Each new function is compiled, so define it once.
+        """
+        if not callable(fn):
+            raise TypeError(
+                f"predict takes a function `fn(model, batch)`, not {type(fn).__name__}."
+            )
+        return self._job.predict(fn, _agreed(self._job, batch))
+
     def save(
         self, folder: str | os.PathLike[str], *, keep: int | None = 3, wait: bool = True
     ) -> None:
@@ -107,14 +121,21 @@ class Trainer:
             if wait or not saving.ENDS_AT_EXIT:
                 saving.finish()
 
-    def restore(self, folder: str | os.PathLike[str]) -> None:
+    def restore(
+        self, folder: str | os.PathLike[str], *, only: str | Iterable[str] | None = None
+    ) -> None:
         """Go on from the newest whole checkpoint in `folder`, whichever plan saved it.
 
-        `folder` may also be one checkpoint. If this raises, the trainer is as it was.
+        `folder` may also be one checkpoint. With `only`, it is a warm start: the variables that
+        those patterns match are taken, from any model that has them, and nothing else. If this
+        raises, the trainer is as it was.
         """
         from meshwright.training.checkpoints import restoring
 
-        restoring.restore(self._job, folders.locate(folder))
+        if only is None:
+            restoring.restore(self._job, folders.locate(folder))
+        else:
+            restoring.warm_start(self._job, folders.locate(folder), as_patterns(only, "only"))
 
     def fit(
         self,
@@ -128,6 +149,8 @@ class Trainer:
         eval_every: int | None = None,
         on_step: Callable[[int, Result], object] | None = None,
         log: Callable[[dict[str, Any]], object] | None = None,
+        metrics: str | os.PathLike[str] | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
         prefetch: int = 2,
         progress: bool = True,
         profile: str | os.PathLike[str] | None = None,
@@ -146,8 +169,12 @@ class Trainer:
             eval_batches: A data set to evaluate after the last step.
             eval_every: Also evaluate it after every so many steps.
             on_step: Called with the step's number, from 1, and its result, before the next step
-                is dispatched.
+                is dispatched. If it returns `True` on any process, the run ends there: it is
+                evaluated and saved.
             log: Called on the first process with each step's record, while the next step runs.
+                What it changes in the record also reaches `metrics` and `tensorboard`.
+            metrics: A file to which each record is added as a line of JSON.
+            tensorboard: A folder in which the records are written for TensorBoard.
             prefetch: How many batches another thread reads ahead. With 0 there is no thread.
             progress: Whether the first process shows a progress bar on standard error.
             profile: A folder for a Perfetto trace of the three steps after the first. The measured
@@ -155,8 +182,10 @@ class Trainer:
 
         Returns:
             For each step, a dictionary with `step`, `loss`, `grad_norm`, `rows` and `seconds`,
-            and with `tokens`, `learning_rate` and `eval_loss` where they are known.
+            and with `tokens`, `learning_rate` and `eval_loss` where they are known. If `aux` is a
+            dictionary its scalars are there under their keys, and an evaluation's after `eval_`.
         """
+        self._running.task.require_optimizer()
         folder = None if checkpoints is None else folders.locate(checkpoints)
         options = Options(
             steps=steps,
@@ -170,9 +199,11 @@ class Trainer:
             prefetch=prefetch,
             progress=progress,
         )
-        if profile is None:
-            return fit(self._job, batches, options)
-        return fit_profiled(self._job, batches, options, profile)
+        with logging(log, metrics, tensorboard) as everywhere:
+            options = dataclasses.replace(options, log=everywhere)
+            if profile is None:
+                return fit(self._job, batches, options)
+            return fit_profiled(self._job, batches, options, profile)
 
 
 def _agreed(job: Job, batch: Any) -> Placed:

@@ -12,7 +12,7 @@ from flax import nnx
 
 from meshwright.errors import Error, listing
 from meshwright.models.hub import lineage, tensors
-from meshwright.models.hub.architectures import FORMATS
+from meshwright.models.hub.description import Stored, format_of
 from meshwright.models.hub.formats import Format, Place, Settings
 from meshwright.models.hub.variables import Origin, Source, outline, stored_variables
 from meshwright.sharding.placement import to_host
@@ -65,25 +65,30 @@ class Contents:
         if name not in self.parts:
             return np.zeros((), np.int64)
         places = self.parts[name]
-        arrays = [gather(p).transpose(np.argsort(places[p].axes)) for p in self.paths(name)]
+        pairs = ((gather(path), places[path]) for path in self.paths(name))
+        arrays = [x[place.index].transpose(np.argsort(place.axes)) for x, place in pairs]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
 
 
 def contents_of(subject: Any, dtype: Any = None) -> Contents:
-    """Of a model, a `Trainer`, or a `Task` before its first step. Every process must call this."""
+    """Of a model, a `Trainer`, a `Task` before its first step, or a checkpoint's `Stored` model.
+
+    Every process must call this.
+    """
     model, abstract_model = subject, None
     if isinstance(subject, Task | Trainer):
-        abstract_model = (
-            traced(subject) if isinstance(subject, Task) else subject._job.task
-        ).abstract_model
-        model = abstract_model.frame.build(dict(abstract_model.shapes))
-    form = _format(model)
-    variables = stored_variables(model)
+        task = traced(subject) if isinstance(subject, Task) else subject._job.task
+        model, abstract_model = task.outline, task.base_model
+    elif isinstance(subject, Stored):
+        model = subject.outline
+    form, variables = format_of(model), stored_variables(model)
     _check_variables(variables, form, model.config)
 
     def gather(path: str) -> np.ndarray:
         if isinstance(subject, Trainer):
-            return np.asarray(subject._job.engine.copy("variables", path))
+            return np.asarray(subject._job.whole(path))
+        if isinstance(subject, Stored):
+            return subject.whole(path)
         return _on_host(variables[path].get_value())
 
     origin, source = getattr(model, "origin", None), getattr(model, "source", None)
@@ -110,18 +115,12 @@ def _signs(
         )
         first = signs(initial.__getitem__)
         return (first,) if isinstance(subject, Task) else (first, signs(contents.gather))
+    if isinstance(subject, Stored):
+        return (signs(contents.gather),)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(subject)):
         return ()
     now = signs(contents.gather)
     return _FIRST_SIGNS.setdefault(subject, now), now
-
-
-def _format(model: Any) -> Format:
-    for form in FORMATS:
-        if isinstance(model, form.model):
-            return form
-    known = listing([form.model.__name__ for form in FORMATS])
-    raise TypeError(f"save takes one of {known} or its Trainer, not {type(model).__name__}.")
 
 
 def _check_variables(variables: dict[str, nnx.Variable[Any]], form: Format, config: Any) -> None:
@@ -142,8 +141,8 @@ def _tensors(
 ) -> tuple[Shapes, dict[str, dict[str, Place]]]:
     shapes: Shapes = {}
     parts: dict[str, dict[str, Place]] = {}
-    for path, variable in variables.items():
-        place = form.place(path, variable.shape)
+    placed = ((p, x, place) for p, x in variables.items() for place in form.places(p, x.shape))
+    for path, variable, place in placed:
         kept = dtype is None or not isinstance(variable, nnx.Param)
         shapes[place.name] = jax.ShapeDtypeStruct(place.shape, variable.dtype if kept else dtype)
         parts.setdefault(place.name, {})[path] = place

@@ -25,7 +25,7 @@ _WEIGHTS = re.compile(
     r"(pytorch_|tf_|flax_)?model(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)(\.index\.json)?"
 )
 # With these, transformers would apply another model's adapter to ours.
-_ADAPTER = ("adapter_config.json", "adapter_model.bin", "adapter_model.safetensors")
+ADAPTER = ("adapter_config.json", "adapter_model.bin", "adapter_model.safetensors")
 
 
 def check_destination(
@@ -50,16 +50,21 @@ def check(contents: Contents, folder: Path, overwrite: bool, beside: Collection[
     """`check_destination`, for a model that has been read."""
     with agreement.together(), writing(folder):
         if jax.process_index() == 0:
-            if re.fullmatch(r".*/models--[^/]+/snapshots/.+", folder.resolve().as_posix()):
-                raise Error(
-                    f"'{folder}' is in the cache of the Hugging Face Hub, where the export would "
-                    "pass for the published model. Export to a folder of your own."
-                )
-            existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-            tempfile.TemporaryFile(dir=existing).close()
-            if existing == folder:
+            check_writable(folder)
+            if folder.exists():
                 drafts.finish(folder)
                 replaced_files(contents, folder, overwrite, beside)
+
+
+def check_writable(folder: Path) -> None:
+    """Raise unless `folder` can be written, or made."""
+    if re.fullmatch(r".*/models--[^/]+/snapshots/.+", folder.resolve().as_posix()):
+        raise Error(
+            f"'{folder}' is in the cache of the Hugging Face Hub, where the export would "
+            "pass for the published model. Export to a folder of your own."
+        )
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    tempfile.TemporaryFile(dir=existing).close()
 
 
 @contextlib.contextmanager
@@ -82,10 +87,12 @@ def replaced_files(
     weights = set(filter(_WEIGHTS.fullmatch, names))
     with contextlib.suppress(Error):
         weights |= names.intersection(files.shard_names(folder))
-    of_a_model = weights | names.intersection([files.CONFIG, *files.COMPANIONS, *_ADAPTER])
-    if folders := sorted(name for name in of_a_model if (folder / name).is_dir()):
+    of_a_model = weights | names.intersection([files.CONFIG, *files.COMPANIONS, *ADAPTER])
+    if folders := sorted(
+        name for name in of_a_model - {files.TEMPLATES} if (folder / name).is_dir()
+    ):
         raise Error(f"'{folder}' holds a folder named {listing(folders)}. Move it away.")
-    others = {name for name in names - of_a_model if not _is_beside(folder / name, beside)}
+    others = {name for name in names - of_a_model if not is_beside(folder / name, beside)}
     if overwrite or not (of_a_model or others):
         return of_a_model
     try:
@@ -97,7 +104,7 @@ def replaced_files(
     if source and source.folder == folder.resolve():
         untouched = lineage.digest(stored) == source.digest if weights else not source.digest
         if untouched:
-            return of_a_model.difference(_ADAPTER)
+            return of_a_model.difference(ADAPTER)
     if stored and _is_earlier_export(contents, folder, stored, mark):
         # A tokenizer that the user added stays, and so does the last copy of a lost source's.
         lost = contents.origin is not None and not contents.origin.folder.exists()
@@ -109,7 +116,7 @@ def replaced_files(
     )
 
 
-def _is_beside(entry: Path, outputs: Collection[Path]) -> bool:
+def is_beside(entry: Path, outputs: Collection[Path]) -> bool:
     entry, paths = entry.resolve(), [output.expanduser().resolve() for output in outputs]
     return any(path.is_relative_to(entry) or path == entry.parent for path in paths)
 

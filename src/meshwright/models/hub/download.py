@@ -31,7 +31,7 @@ def fetch_rest(name: str | os.PathLike[str], folder: Path) -> None:
     """Add the weights and the tokenizer to the folder that `with_config` gave."""
     if on_hub(name):
         # The folder is named for its commit, so all the files are of one version.
-        fetch(str(name), [files.WEIGHTS, files.INDEX, *files.COMPANIONS], folder.name)
+        fetch(str(name), [files.WEIGHTS, files.INDEX, *files.FETCHED], folder.name)
         if missing := [
             shard for shard in files.shard_names(folder) if not (folder / shard).exists()
         ]:

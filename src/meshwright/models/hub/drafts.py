@@ -20,6 +20,8 @@ from meshwright.models.hub import files
 _PREFIX = ".saving-"
 # The second form is that of `disk.replacing`.
 _ABANDONED = re.compile(rf"{re.escape(_PREFIX)}\w+|\.[0-9a-f]{{32}}\.draft")
+# What a library looks for first, in a model's folder and in an adapter's.
+_LAST = (files.CONFIG, "adapter_config.json")
 _COMMITTED = ".committed-export"
 # In a draft, the list of the folder's files that go when it is moved into place.
 _STALE = ".stale.json"
@@ -47,7 +49,7 @@ def drafting(folder: Path) -> Iterator[Path]:
 def commit(draft: Path, stale: Collection[str]) -> None:
     """Move a draft's files into its folder, and remove the `stale` files there."""
     files.write_json(draft / _STALE, {"files": sorted(set(stale) - set(os.listdir(draft)))})
-    for path in draft.iterdir():
+    for path in filter(Path.is_file, draft.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
     with contextlib.suppress(OSError):  # Another user of the folder may have to finish the move.
@@ -75,12 +77,16 @@ def _move_into_place(folder: Path) -> None:
     draft = folder / _COMMITTED
     if draft.is_symlink() or not draft.is_dir():
         return
-    if (draft / files.CONFIG).exists():
+    for last in (name for name in _LAST if (draft / name).exists()):
         stale = files.read_json(draft / _STALE).get("files", ())
-        (folder / files.CONFIG).unlink(missing_ok=True)
-        for path in [path for path in folder.iterdir() if path.name in stale]:
-            path.unlink()
-        for name in [*sorted(set(os.listdir(draft)) - {_STALE, files.CONFIG}), files.CONFIG]:
+        (folder / last).unlink(missing_ok=True)
+        new = sorted(set(os.listdir(draft)) - {_STALE, last})
+        for path in list(folder.iterdir()):
+            if path.name in (*stale, *new) and path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name in stale or (path.name in new and path.is_dir()):
+                path.unlink()
+        for name in [*new, last]:
             (draft / name).replace(folder / name)
     shutil.rmtree(draft)
 

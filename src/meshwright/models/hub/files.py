@@ -10,8 +10,11 @@ from meshwright.parsing import parse
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"
+"""A folder, with a file for each chat template but the default one."""
 #: What belongs with a model but says nothing about its weights. An export keeps these.
 COMPANIONS = (
+    TEMPLATES,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -27,6 +30,8 @@ COMPANIONS = (
     "vocab.json",
     "vocab.txt",
 )
+#: The same as patterns for the Hub.
+FETCHED = (*COMPANIONS, f"{TEMPLATES}/*.jinja")
 _MAX_JSON_BYTES = 200_000_000
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class Layer:
     #: It is number `part` of the `parts` that the files join along their last axis.
     part: int = 0
     parts: int = 1
+    #: Whether it is a stack of kernels, which the files keep apart. Its last `{}` is their index.
+    stacked: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Place:
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     layer: Layer
+    #: Which part of the variable it is: one entry of a stack, or all.
+    index: tuple[int, ...] = ()
 
     def take(self, stored: np.ndarray) -> np.ndarray:
         """The variable, as a view of the stored tensor."""
@@ -58,6 +62,8 @@ class Format:
     ignored: str
     #: For each field of the configuration that has a key of its own: that key, and its default.
     fields: Mapping[str, tuple[str, Any]]
+    #: The fields whose keys may be null, whatever their default.
+    nullable: Collection[str] = ()
     #: Other names for those keys, from the `attribute_map` of transformers. An alias wins.
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: Keys that change the mathematics, with the values that are implemented, the default first.
@@ -68,7 +74,7 @@ class Format:
 
     def read(self, settings: Settings) -> Any:
         """The configuration that a `config.json` describes, or an `Error`."""
-        base = f"{self.config.__name__.removesuffix('Config')}Model"
+        base = re.sub("(For|LMHead).*", "Model", self.architecture)
         classes: tuple[Any, ...] = (None, [], [self.architecture], [base])
         fixed = {"architectures": classes, **_NEVER, **self.fixed}
         for key, allowed in fixed.items():
@@ -80,13 +86,20 @@ class Format:
                 )
         given = {key: alias for alias, key in self.aliases.items() if alias in settings}
         keys = {name: given.get(key, key) for name, (key, _) in self.fields.items()}
-        fields = {name: _typed(settings, keys[name], self.fields[name][1]) for name in keys}
+        fields = {
+            name: _typed(settings, keys[name], default, name in self.nullable)
+            for name, (_, default) in self.fields.items()
+        }
         try:
-            return self.config(**fields | self.read_rest(settings))
+            return self.config(**fields | self.read_rest(self._with_defaults(settings)))
         except (Error, OverflowError) as error:
             # The configuration names its own fields, and the user is looking at the file's keys.
             message = re.sub(r"\w+(?==)", lambda name: keys.get(name[0], name[0]), str(error))
             raise Error(message) from None
+
+    def _with_defaults(self, settings: Settings) -> Settings:
+        named = {key: settings[alias] for alias, key in self.aliases.items() if alias in settings}
+        return dict(self.fields.values()) | settings | named
 
     def write(self, config: Any, original: Settings) -> Settings:
         """The `config.json` of `config`, with what else the `original` one held."""
@@ -95,8 +108,12 @@ class Format:
         rest = {key: value for key, value in original.items() if key not in self.aliases}
         return self.write_rest(config, rest | keys | kind)
 
-    def place(self, path: str, shape: tuple[int, ...]) -> Place:
+    def places(self, path: str, shape: tuple[int, ...]) -> list[Place]:
         """Where the variable of this path and shape is stored."""
+        if (layer := self.layers.get(re.sub(r"\d+", "{}", path))) is not None and layer.stacked:
+            numbers, axes = re.findall(r"\d+", path), _KERNEL_AXES[2]
+            names = (f"{layer.name.format(*numbers, n)}.weight" for n in range(shape[0]))
+            return [Place(name, shape[:0:-1], axes, layer, (n,)) for n, name in enumerate(names)]
         owner, _, leaf = path.rpartition("/")
         layer = self.layers[re.sub(r"\d+", "{}", owner)]
         name = layer.name.format(*re.findall(r"\d+", owner))
@@ -104,7 +121,7 @@ class Format:
         axes = _KERNEL_AXES[len(shape)] if moved else tuple(range(len(shape)))
         *leading, last = (shape[axis] for axis in np.argsort(axes))
         stored = (*leading, last * layer.parts)
-        return Place(f"{name}.{_LEAVES.get(leaf, 'weight')}", stored, axes, layer)
+        return [Place(f"{name}.{_LEAVES.get(leaf, 'weight')}", stored, axes, layer)]
 
 
 # Quantised weights, code of the model's own, heads that were cut out, and layers that differ.
@@ -116,8 +133,9 @@ _NEVER: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _typed(settings: Settings, key: str, default: Any) -> Any:
-    value = settings.get(key, default)
+def _typed(settings: Settings, key: str, default: Any, nullable: bool) -> Any:
+    if (value := settings.get(key, default)) is None and nullable:
+        return None
     if default is not None and (
         value is None or isinstance(value, bool) != isinstance(default, bool)
     ):

@@ -15,7 +15,7 @@ from meshwright.errors import Error, listing
 from meshwright.frontends.nnx_modes import auto_mode
 from meshwright.models.hub import download, files, lineage, tensors
 from meshwright.models.hub.architectures import read_config
-from meshwright.models.hub.formats import Format
+from meshwright.models.hub.formats import Format, Place
 from meshwright.models.hub.variables import Origin, Source, outline, stored_variables, weight_type
 
 Tensors = dict[str, np.ndarray]
@@ -23,6 +23,7 @@ Tensors = dict[str, np.ndarray]
 # Under a trace, this leaves each device to convert its own shard. Without `jit`, newer versions of
 # JAX would convert the whole array at once.
 _convert = jax.jit(jax.lax.convert_element_type, static_argnums=1)
+_stack = jax.jit(jnp.stack)
 
 
 def load(
@@ -32,7 +33,7 @@ def load(
     weights: bool = True,
     rngs: nnx.Rngs | None = None,
 ) -> Any:
-    """A GPT-2, Llama or ResNet from a Hugging Face folder, or from its name on the Hub.
+    """A `GPT2`, `Llama` or `ResNet` from a Hugging Face folder, or from its name on the Hub.
 
     The weights are memory maps, so as a task's `init` this reads little more than the files'
     headers, and each process later reads its own shards. Called directly, the model infers, as in
@@ -60,24 +61,33 @@ def load(
     else:
         model = form.model(config, rngs=rngs)
         model.source = Source(folder, None)
-        dtype = dtype or weight_type(settings.get("dtype") or settings.get("torch_dtype"))
+        # Rounded as the real weights are, so that a plan for these is one for those.
+        kept = settings.get("dtype") or settings.get("torch_dtype")
+        if kept in ("bfloat16", "float16"):
+            round_parameters(model, weight_type(kept))
+    if dtype is not None:
+        round_parameters(model, dtype)
     for variable in stored_variables(model).values():
-        array = variable.get_value()
         if not isinstance(variable, nnx.Param):
             # Statistics are small, and are updated in place by steps too fine for 16 bits.
-            variable.set_value(jnp.asarray(array, jnp.float32))
-        elif dtype is not None and array.dtype != dtype:
-            variable.set_value(_convert(array, dtype))
+            variable.set_value(jnp.asarray(variable.get_value(), jnp.float32))
     model.origin = Origin(folder, json.dumps(settings))
     return auto_mode(model)
+
+
+def round_parameters(model: Any, dtype: Any) -> None:
+    """Convert a model's parameters in place."""
+    for variable in stored_variables(model).values():
+        if isinstance(variable, nnx.Param) and variable.dtype != dtype:
+            variable.set_value(_convert(variable.get_value(), dtype))
 
 
 def _fill(model: Any, form: Format, folder: Path, stored: Tensors) -> None:
     if getattr(model.config, "tied_head", False):
         _tie(stored, form, folder)
     variables = stored_variables(model)
-    places = {path: form.place(path, variable.shape) for path, variable in variables.items()}
-    names = {place.name.removeprefix(form.prefix): place for place in places.values()}
+    places = {path: form.places(path, variable.shape) for path, variable in variables.items()}
+    names = {x.name.removeprefix(form.prefix): x for each in places.values() for x in each}
     faults = {
         "lack": [place.name for name, place in names.items() if name not in stored],
         "also hold": [n for n in stored if n not in names and not re.fullmatch(form.ignored, n)],
@@ -87,7 +97,8 @@ def _fill(model: Any, form: Format, folder: Path, stored: Tensors) -> None:
             f"The weights in '{folder}' {', and '.join(found)}, so they are not those of the "
             f"{form.architecture} in its {files.CONFIG}. Fetch both again, from one model."
         )
-    for path, place in places.items():
+
+    def taken(place: Place) -> np.ndarray:
         array = stored[place.name.removeprefix(form.prefix)]
         if array.shape != place.shape or not jnp.issubdtype(array.dtype, jnp.floating):
             raise Error(
@@ -95,7 +106,11 @@ def _fill(model: Any, form: Format, folder: Path, stored: Tensors) -> None:
                 f"{files.CONFIG} needs floating point of shape {list(place.shape)}. "
                 "Fetch both again, from one model that is not quantised."
             )
-        variables[path].set_value(place.take(array))
+        return place.take(array)
+
+    for path, each in places.items():
+        arrays = list(map(taken, each))
+        variables[path].set_value(_stack(arrays) if each[0].index else arrays[0])
 
 
 def read_tensors(form: Format, folder: Path) -> Tensors:

@@ -1,5 +1,7 @@
 """From a model to a folder that transformers loads, one tensor at a time."""
 
+import functools
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Collection
@@ -29,7 +31,7 @@ def save(
     shard_bytes: int = _SHARD_BYTES,
     overwrite: bool = False,
 ) -> None:
-    """Write a GPT-2, Llama or ResNet as a Hugging Face folder.
+    """Write a `GPT2`, `Llama` or `ResNet` as a Hugging Face folder, with any adapters merged in.
 
     A model from `load` takes its tokenizer and its other settings along. What is in the folder is
     replaced only once the new model is whole, and one with a weight that is not finite is refused.
@@ -68,7 +70,9 @@ def export(
     shards = _shards(contents.shapes, whole_number("shard_bytes", shard_bytes))
     destination.check(contents, folder, overwrite, beside)
     order = [name for shard in shards.values() for name in tensors.in_file_order(shard)]
-    pending = [path for name in order for path in contents.paths(name)]
+    # The tensors of a stack's entries follow each other, and one gather serves them all.
+    paths = (path for name in order for path in contents.paths(name))
+    pending = [path for path, _ in itertools.groupby(paths)]
 
     def gather(path: str) -> np.ndarray:
         pending.remove(path)
@@ -113,12 +117,16 @@ def _write(
     originals = [contents.origin.folder / n for n in files.COMPANIONS] if contents.origin else []
     companions = [path for path in originals if path.exists()]
     for path in companions:
-        shutil.copyfile(path, draft / path.name)
+        if path.is_dir():
+            (draft / path.name).mkdir()
+        for file in path.glob("*.jinja") if path.is_dir() else [path]:
+            shutil.copyfile(file, draft / file.relative_to(path.parent))
     mark = Mark(contents.digest, next(iter(contents.signs), None), [p.name for p in companions])
 
+    checked = functools.lru_cache(1)(lambda path, dtype: finite(path, gather(path), dtype))
+
     def fetch(name: str) -> np.ndarray:
-        dtype = contents.shapes[name].dtype
-        return contents.tensor(name, lambda path: _finite(path, gather(path), dtype))
+        return contents.tensor(name, lambda path: checked(path, contents.shapes[name].dtype))
 
     for shard, shapes in shards.items():
         tensors.write(draft / shard, shapes, fetch, mark.metadata())
@@ -127,7 +135,7 @@ def _write(
     files.write_json(draft / files.CONFIG, contents.settings())
 
 
-def _finite(path: str, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def finite(path: str, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """A variable in the type that it is stored in, unless it holds NaN or infinity there."""
     with np.errstate(over="ignore", invalid="ignore"):
         stored = array.astype(dtype, copy=False)

@@ -144,7 +144,19 @@ class Footprint:
             beyond = np.maximum(tail / plan.data - sum(working.values()), 0)
             working["the end of the loss, for all rows"] = (beyond + results) * last
         total = sum(working.values()) + gathered - absent - own.freed
+        if self._loops(step):
+            copy = np.full_like(total, self._second_sums(step, own.residuals.sum() + total.max()))
+            working["a second copy of the gradients"], total = copy, total + copy
         return _Moments(working, gathered, absent, own.freed, total)
+
+    def _second_sums(self, step: Step, freed: float) -> float:
+        """What XLA copies of a loop's sums. `freed` is the room that the loop leaves as it ends."""
+        plan, sums = step.plan, self.state.held(step).stages
+        if plan.stages > 1 or plan.data * plan.context == 1:
+            return 0
+        if plan.tensor > 1 and sums.regathered.any():  # It adds to them in another layout.
+            return float(sums.sums.max())
+        return float(max(sums.unreduced.max() - freed, 0)) * (plan.shard == "none")
 
     def _weights_of(
         self, held: Held, remat: str, layers: int | None, loops: bool

@@ -145,4 +145,4 @@ def _deviceless_notes(cluster: Cluster, peak: int, launches: Mapping[str, int]) 
             "may pick others on the cluster."
         )
     if peak <= cluster.memory:
-        yield from share_notes(peak / compile_targets.card_memory(cluster))
+        yield from share_notes(peak, compile_targets.card_memory(cluster))

@@ -1,5 +1,6 @@
 """A run's folder: its checkpoints in the order of saving, and the draft of the next."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -14,7 +15,8 @@ Folder = str | os.PathLike[str]
 
 _NAME = re.compile(r"(\d{6,})-step-(\d+)", re.ASCII)
 # Nothing under such a name is ever read: it is half written, or half deleted.
-_DRAFT = re.compile(rf"\.{_NAME.pattern}\.[0-9a-f]{{8}}", re.ASCII)
+_FROZEN = re.compile(r"frozen-[0-9a-f]{16}")
+_DRAFT = re.compile(rf"\.({_NAME.pattern}|{_FROZEN.pattern})\.[0-9a-f]{{8}}", re.ASCII)
 
 
 def locate(folder: Folder) -> Path:
@@ -69,6 +71,31 @@ def commit(draft: Path, keep: int | None, is_own: Callable[[Path], bool]) -> Non
     flush(draft.parent)
     for old in list(filter(is_own, checkpoints(draft.parent)))[keep:] if keep else ():
         discard(old.rename(_draft(old)))
+
+
+def new_frozen_name() -> str:
+    """A name for a copy of the frozen weights, which lies beside the checkpoints that use it."""
+    return f"frozen-{secrets.token_hex(8)}"
+
+
+def is_frozen_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_FROZEN.fullmatch(name))
+
+
+def commit_frozen(copy: Path) -> None:
+    """Move a copy out of the draft in which it was written."""
+    copy.rename(copy.parents[1] / copy.name)
+    flush(copy.parents[1])
+
+
+def prune_frozen(folder: Path, name_in: Callable[[Path], str | None]) -> None:
+    """Remove the copies that no checkpoint uses, under any name, unless one does not say."""
+    inside = list(folder.iterdir())
+    if copies := {path.name for path in inside if is_frozen_name(path.name)}:
+        users = (x for x in inside if x.name not in copies and (x / "arrays").is_dir())
+        with contextlib.suppress(Error):
+            for name in copies - {name_in(x) for x in users if not _DRAFT.fullmatch(x.name)}:
+                discard((folder / name).rename(_draft(folder / name)))
 
 
 def discard(draft: Path) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from meshwright.errors import Error
 from meshwright.plans import file as plan_file
 from meshwright.sharding.digests import summary
 from meshwright.task import TracedTask
-from meshwright.training.checkpoints.shards import state_shapes
+from meshwright.training.checkpoints.shards import frozen_paths, state_shapes
 from meshwright.training.checkpoints.sums import DamagedError
 from meshwright.training.identity import Run
 from meshwright.training.job import Job
@@ -33,14 +34,21 @@ class Record:
     loss_scale: LossScale
     arrays: dict[str, dict[str, str]]
     plan: dict[str, Any]
+    trained: Sequence[str] = ()
+    frozen: Mapping[str, Any] | None = None
+    """The `paths` of the variables that are kept once for the run, and the `name` of that copy."""
+    adapters: Mapping[str, Any] | None = None
+    model: Mapping[str, Any] | None = None
+    """What the model's own `meshwright_description` said."""
 
     @property
     def name(self) -> str:
         return f"{self.run.id}:{self.step}"
 
     @classmethod
-    def of(cls, job: Job) -> "Record":
-        """Every process must call this."""
+    def of(cls, job: Job, copy: str | None) -> "Record":
+        """Every process must call this. `copy` names that of the frozen weights."""
+        adapters = job.task.task.adapters
         return cls(
             step=job.steps,
             seed=job.task.task.seed,
@@ -50,6 +58,10 @@ class Record:
             loss_scale=job.stepper.scale,
             arrays=describe_arrays(job.task),
             plan=plan_file.to_json(job.plan.report),
+            trained=job.task.trained,
+            frozen={"name": copy, "paths": frozen_paths(job.task)} if copy else None,
+            adapters=None if adapters is None else dataclasses.asdict(adapters),
+            model=getattr(job.task.outline, "meshwright_description", lambda: None)(),
         )
 
     def write(self, checkpoint: Path) -> None:

@@ -1,89 +1,86 @@
 """Restoring: the newest checkpoint that is whole, read in full before anything is replaced."""
 
 import dataclasses
+import functools
 import re
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from meshwright.collector import collector_paused
-from meshwright.distributed.agreement import from_first, together
-from meshwright.errors import Error
+from meshwright.errors import Error, listing
 from meshwright.planner.review import with_microbatches
 from meshwright.plans.plan import Plan
 from meshwright.sharding.digests import summary
-from meshwright.training.checkpoints import folders, saving, shards, store, sums
+from meshwright.sharding.patterns import select
+from meshwright.training.checkpoints import shards
 from meshwright.training.checkpoints.matching import Match, constant_slots, match
-from meshwright.training.checkpoints.record import ARRAYS, FILE, Record
+from meshwright.training.checkpoints.reading import Opened, newest
+from meshwright.training.checkpoints.record import Record, describe_arrays
 from meshwright.training.checkpoints.shards import Blocks, Box, Name
-from meshwright.training.checkpoints.sums import DamagedError
 from meshwright.training.identity import Run
 from meshwright.training.job import Job
 
 _UPDATES = "gradient_step"
 
 
-def candidates(folder: Path) -> list[Path]:
-    """What `restore` would try, in order. Every process gets the first one's answer."""
-    saving.settle()
-    with together():
-        found = folders.checkpoints(folder) + ([folder] if (folder / FILE).is_file() else [])
-    return [folder / name for name in from_first([str(p.relative_to(folder)) for p in found])]
-
-
 def restore(
     job: Job, folder: Path, check: Callable[[Record, Path], None] = lambda *_: None
 ) -> None:
     """Put the job where a checkpoint was, if it passes `check`. If this raises, nothing changes."""
-    faults = []
-    for checkpoint in candidates(folder):
-        try:
-            with collector_paused():
-                record, blocks = _read(job, checkpoint, check)
-        except DamagedError as error:
-            faults.append(f"The checkpoint '{checkpoint}' is damaged: {error}.")
-            continue
-        for fault in faults:
-            warnings.warn(f"{fault} Restoring step {record.step} instead.", stacklevel=3)
-        job.go_on_from(record.seed, _plan(job, record), record.data.own())
-        shards.install(job.engine, blocks)
-        job.stepper.steps, job.stepper.scale = record.step, record.loss_scale
-        job.run, job.checkpoint = _run(job, record), record.name
-        job.folders.add(checkpoint.parent)
-        return
-    if not faults:
-        raise Error(f"There is no checkpoint in '{folder}'. Name the folder that was saved into.")
-    advice = "None is whole. Bring back a copy, or start again in another folder."
-    raise Error("\n".join([*faults, advice]))
+    checkpoint, blocks = newest(folder, functools.partial(_read, job, check))
+    record, home = checkpoint.record, checkpoint.path.parent
+    job.go_on_from(record.seed, _plan(job, record), record.data.own())
+    shards.install(job.engine, blocks)
+    job.stepper.steps, job.stepper.scale = record.step, record.loss_scale
+    job.run, job.checkpoint = _run(job, record), record.name
+    job.folders.add(home)
+    own, saved = describe_arrays(job.task)["variables"], record.arrays["variables"]
+    paths, frozen = shards.frozen_paths(job.task), record.frozen or {}
+    alike = frozen.get("paths") == paths and all(own[path] == saved[path] for path in paths)
+    job.frozen_copies = {home: frozen["name"]} if alike else {}
+
+
+def warm_start(job: Job, folder: Path, patterns: Sequence[str]) -> None:
+    """Take the variables that the patterns match, and nothing else."""
+    if not patterns:
+        raise Error("only is empty. Give patterns for the variables to take, such as 'body/.*'.")
+    own = describe_arrays(job.task)["variables"]
+    paths = sorted(select(patterns, own, "only"))
+
+    def read(checkpoint: Opened) -> dict[Name, Blocks]:
+        saved = checkpoint.record.arrays["variables"]
+        kind = functools.partial(re.sub, r"^b?float\d+", "float")
+        if odd := [path for path in paths if kind(saved.get(path, "")) != kind(own[path])]:
+            raise Error(
+                f"The checkpoint '{checkpoint.path}' cannot give {listing(odd)}: '{odd[0]}' is "
+                f"{saved.get(odd[0], 'missing')} there, and {own[odd[0]]} here. Narrow `only`."
+            )
+        names = {("variables", path) for path in paths}
+        wanted = {name: x for name, x in shards.wanted(job.engine).items() if name in names}
+        return {name: x for name, x in checkpoint.blocks(wanted).items() if name in wanted}
+
+    checkpoint, blocks = newest(folder, read)
+    shards.install(job.engine, blocks)
+    job.with_start(dict.fromkeys(paths, checkpoint.record.name))
 
 
 def _read(
-    job: Job, checkpoint: Path, check: Callable[[Record, Path], None]
-) -> tuple[Record, dict[Name, Blocks]]:
-    with together(DamagedError):
-        sums.check(checkpoint, FILE, jax.process_index(), jax.process_count())
-    record = Record.read(checkpoint)
-    found = match(record, job.task, checkpoint, "Use the task that saved it, or another folder.")
-    check(record, checkpoint)
+    job: Job, check: Callable[[Record, Path], None], checkpoint: Opened
+) -> dict[Name, Blocks]:
+    record, advice = checkpoint.record, "Use the task that saved it, or another folder."
+    found = match(record, job.task, checkpoint.path, advice)
+    check(record, checkpoint.path)
     wanted = shards.wanted(job.engine)
+    counters = (x for x, text in record.arrays["slots"].items() if text.endswith("[]"))
     boxes: dict[Name, Collection[Box]] = {
-        (kind, path): [()] if path.endswith(_UPDATES) and text.endswith("[]") else ()
-        for kind, arrays in record.arrays.items()
-        for path, text in arrays.items()
-        if not re.search(r"[\[ ]0[,\]]", text)  # An empty array is not stored.
+        ("slots", x): [()] for x in counters if x.endswith(_UPDATES)
     }
     boxes |= {found.saved[name]: each for name, each in wanted.items() if name in found.saved}
-    with together(DamagedError):
-        try:
-            stored = store.read(checkpoint / ARRAYS, boxes)
-        except (OSError, ValueError) as error:
-            raise DamagedError(f"its arrays cannot be read ({error})") from error
+    stored = checkpoint.blocks(boxes)
     blocks = {name: stored[found.saved[name]] for name in wanted if name in found.saved}
     blocks |= {name: {(): _count(name[1], record, stored)} for name in found.counters}
-    return record, blocks | _from_code(job, record, found, blocks)
+    return blocks | _from_code(job, record, found, blocks)
 
 
 def _count(path: str, record: Record, stored: Mapping[Name, Blocks]) -> np.ndarray:

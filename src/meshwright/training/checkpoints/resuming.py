@@ -7,7 +7,7 @@ from meshwright.distributed.agreement import from_first
 from meshwright.errors import listing
 from meshwright.sharding.digests import summary
 from meshwright.task import traced
-from meshwright.training.checkpoints import restoring, shards
+from meshwright.training.checkpoints import reading, restoring, shards
 from meshwright.training.checkpoints.record import Record
 from meshwright.training.identity import AnotherRunError, Facts, differences
 from meshwright.training.job import Job
@@ -26,7 +26,7 @@ def resume(job: Job, folder: Path, reader: Reader) -> bool:
 
     if folder in job.folders:
         return False
-    if restoring.candidates(folder):
+    if reading.candidates(folder):
         restoring.restore(job, folder, check)
         job.resumed = folder
         return True
@@ -47,7 +47,7 @@ def _other_start(job: Job, record: Record) -> str | None:
         return f"It did not go on from step {job.steps}, which this trainer has restored."
     if job.start == run.start or summary(job.start) in run.sources:
         return None
-    weights = shards.snapshot(job.task, job.engine, ("variables",))
+    weights = shards.snapshot(job.task, job.engine, set(shards.telling(job.task, run)))
     if not set(run.sources).isdisjoint(shards.weight_digests(job.task, run, weights)):
         return None
     paths = [

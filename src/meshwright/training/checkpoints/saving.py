@@ -7,10 +7,11 @@ same calls here in the same order.
 import concurrent.futures.thread
 import contextlib
 import functools
+import json
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -47,18 +48,23 @@ def start(job: Job, folder: Path, keep: int | None) -> None:
                 name = folders.new_draft(folder, job.steps).name
         draft = folder / from_first(name)
         job.folders.add(folder)
-        arrays = shards.snapshot(job.task, job.engine)
+        fixed = {("variables", path) for path in shards.frozen_paths(job.task)}
+        arrays = shards.snapshot(job.task, job.engine, shards.state_shapes(job.task).keys() - fixed)
         job.run = job.run.with_sources(shards.weight_digests(job.task, job.run, arrays))
-        record = Record.of(job)
+        copy, frozen = job.frozen_copies.get(folder), {}
+        if fixed and not from_first(copy is not None and (folder / copy).is_dir()):
+            copy = job.frozen_copies[folder] = from_first(folders.new_frozen_name())
+            frozen = shards.snapshot(job.task, job.engine, fixed)
+        record = Record.of(job, copy)
         job.checkpoint = record.name
         _in_flight.append(
-            _writer.submit(_save, job.task, draft, record, arrays, keep, stack.pop_all())
+            _writer.submit(_save, job.task, draft, record, arrays, frozen, keep, stack.pop_all())
         )
 
 
 def note_export(job: Job) -> None:
     """Let the weights as they are now count as the run's source in its later checkpoints."""
-    weights = shards.snapshot(job.task, job.engine, ("variables",))
+    weights = shards.snapshot(job.task, job.engine, set(shards.telling(job.task, job.run)))
     job.run = job.run.with_sources(shards.weight_digests(job.task, job.run, weights))
 
 
@@ -115,24 +121,31 @@ def _save(
     draft: Path,
     record: Record,
     arrays: dict[Name, Shards],
+    frozen: dict[Name, Shards],
     keep: int | None,
     locked: contextlib.ExitStack,
 ) -> None:
-    first, names = jax.process_index() == 0, list(arrays)
+    first = jax.process_index() == 0
     try:
         with _explained(draft.parent, record.step):
             try:
-                _write_own(task, draft, arrays)
-            finally:  # A process that failed must not leave the others waiting.
-                arrays.clear()
-                store.barrier(draft.name)
-            if first and sums.all_noted(draft, jax.process_count()):
-                store.merge(draft / ARRAYS, names)
-                record.write(draft)
-                sums.seal(draft, FILE)
+                if frozen and record.frozen:
+                    copy = draft / record.frozen["name"]
+                    _write(
+                        task,
+                        copy,
+                        frozen,
+                        lambda: (copy / FILE).write_text(json.dumps(record.frozen)),
+                    )
+                    if first:
+                        folders.commit_frozen(copy)
+            except BaseException:  # The others wait for this process's arrays too.
+                store.barrier(_barrier(draft))
+                raise
+            _write(task, draft, arrays, lambda: record.write(draft))
+            if first:
                 folders.commit(draft, keep, functools.partial(_is_of, record.run))
-            elif first:
-                raise Error("another process did not write its part")
+                folders.prune_frozen(draft.parent, _frozen_name)
     finally:
         if first:
             folders.discard(draft)
@@ -141,14 +154,43 @@ def _save(
         store.barrier(f"{draft.name} ended")
 
 
-def _write_own(task: TracedTask, draft: Path, arrays: Mapping[Name, Shards]) -> None:
+def _write(
+    task: TracedTask, folder: Path, arrays: dict[Name, Shards], describe: Callable[[], object]
+) -> None:
+    """Every process writes its blocks. The first then indexes, describes and seals them."""
+    names = list(arrays)
+    try:
+        _write_own(task, folder, arrays)
+    finally:  # A process that failed must not leave the others waiting.
+        arrays.clear()
+        store.barrier(_barrier(folder))
+    if jax.process_index() == 0:
+        if not sums.all_noted(folder, jax.process_count()):
+            raise Error("another process did not write its part")
+        store.merge(folder / ARRAYS, names)
+        describe()
+        sums.seal(folder, FILE)
+
+
+def _barrier(folder: Path) -> str:
+    return f"{folder.name} written"
+
+
+def _write_own(task: TracedTask, folder: Path, arrays: Mapping[Name, Shards]) -> None:
     if spoilt := _spoilt(task, arrays):
         raise Error(f"there are values that are not finite in {listing(spoilt)}")
-    if not draft.is_dir():
+    if folders.is_frozen_name(folder.name) and folder.parent.is_dir():
+        folder.mkdir(exist_ok=True)
+    if not folder.is_dir():
         raise Error(
             f"process {jax.process_index()} does not see that folder, and all must share it"
         )
-    sums.note(draft, store.write(draft / ARRAYS, arrays), jax.process_index())
+    sums.note(folder, store.write(folder / ARRAYS, arrays), jax.process_index())
+
+
+def _frozen_name(checkpoint: Path) -> str | None:
+    frozen = Record.read(checkpoint).frozen
+    return frozen["name"] if frozen else None
 
 
 def _spoilt(task: TracedTask, arrays: Mapping[Name, Shards]) -> list[str]:

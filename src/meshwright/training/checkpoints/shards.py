@@ -41,13 +41,21 @@ def state_shapes(task: TracedTask) -> dict[Name, Shaped]:
     return variables | {("slots", slot.path): slot for slot in task.slots}
 
 
-def snapshot(
-    task: TracedTask, engine: Engine, kinds: Collection[str] = ("variables", "slots")
-) -> dict[Name, Shards]:
+def frozen_paths(task: TracedTask) -> list[str]:
+    """The parameters that no step changes."""
+    shapes = task.abstract_model.shapes
+    return sorted(p for p in task.frozen & task.abstract_model.trainable if shapes[p].size)
+
+
+def snapshot(task: TracedTask, engine: Engine, names: Collection[Name]) -> dict[Name, Shards]:
     """Copy to the host the blocks that this process writes. Empty arrays have none."""
     shapes, found = state_shapes(task), dict[Name, Shards]()
     held = engine.portions()
-    arrays = {portion: bits(x) for portion, x in held.items() if x.size and portion.kind in kinds}
+    arrays = {
+        portion: bits(x)
+        for portion, x in held.items()
+        if x.size and (portion.kind, portion.path) in names
+    }
     mine = {portion: _to_write(x, turn) for turn, (portion, x) in enumerate(arrays.items())}
     for shards in mine.values():
         for shard in shards:
@@ -62,13 +70,21 @@ def snapshot(
     return found
 
 
+def telling(task: TracedTask, run: Run) -> list[Name]:
+    """The trained weights that the run loaded at its start, or all if it loaded nothing."""
+    return [("variables", p) for p in sorted(run.start or task.trained) if p not in task.frozen]
+
+
 def weight_digests(task: TracedTask, run: Run, arrays: Mapping[Name, Shards]) -> list[str]:
     """Digests of a snapshot's weights, in each type that an export may store. All must call this.
 
-    They cover what the run loaded at its start, as its `init` would load that from an export.
+    They cover what the run loaded and trains, as its `init` would load that from an export.
     """
-    names = [("variables", path) for path in sorted(run.start or task.trained)]
-    weights = [arrays[name] for name in names if name in arrays and is_inexact(arrays[name])]
+    names = telling(task, run)
+    if not (
+        weights := [arrays[name] for name in names if name in arrays and is_inexact(arrays[name])]
+    ):
+        return []
     own = [
         added(
             block_digest(block, [start for start, _ in box], array.shape, dtype) * (2 * i + 1)
@@ -92,12 +108,12 @@ def wanted(engine: Engine) -> dict[Name, set[Box]]:
 
 
 def install(engine: Engine, blocks: Mapping[Name, Blocks]) -> None:
-    """Replace the engine's arrays one by one, so that its devices never hold the state twice."""
+    """Replace those of the engine's arrays, one by one so that no device holds two of each."""
     old = engine.portions()
     while old:
         portion, array = old.popitem()
-        if array.size:
-            engine.replace(portion, _like(array, portion, blocks[portion.kind, portion.path]))
+        if (name := (portion.kind, portion.path)) in blocks:
+            engine.replace(portion, _like(array, portion, blocks[name]))
 
 
 def _like(old: jax.Array, portion: Portion, blocks: Blocks) -> jax.Array:

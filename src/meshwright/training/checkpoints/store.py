@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
@@ -44,6 +45,13 @@ def read(folder: Path, boxes: Mapping[Name, Collection[Box]]) -> dict[Name, Bloc
     wishes = _nested({name: _Wish(Shards, boxes=tuple(each)) for name, each in boxes.items()})
     tree = _handler().restore(folder, args=ocp.args.PyTreeRestore(restore_args=wishes))
     return {(kind, path): tree[kind][path].blocks for kind, path in boxes}
+
+
+def read_whole(folder: Path, name: Name) -> np.ndarray:
+    """One array, with no look at the others."""
+    base = {"driver": "file", "path": f"{folder}/"}
+    place = {"driver": "ocdbt", "base": base, "path": f"{'.'.join(name)}/"}
+    return np.asarray(ts.open({"driver": "zarr", "kvstore": place}).result().read().result())
 
 
 def barrier(name: str) -> None:

@@ -1,29 +1,36 @@
 """Where a run's figures go: a file of JSON Lines, and a folder for TensorBoard."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meshwright.cli.output import Output, speaks
-from meshwright.errors import Error
+import jax
 
-Log = Callable[[Mapping[str, Any]], None]
+from meshwright.distributed.agreement import together
+from meshwright.errors import Error
+from meshwright.text.json_lines import json_line
+
+Log = Callable[[dict[str, Any]], object]
+Place = str | os.PathLike[str] | None
 
 
 @contextlib.contextmanager
-def opened(out: Output, file: Path | None, tensorboard: Path | None) -> Iterator[Log]:
-    """A function that sends a step's record to each place. A resumed run adds to what is there."""
+def logging(first: Log | None, file: Place, tensorboard: Place) -> Iterator[Log]:
+    """A function that gives a record to `first`, and then adds it to what is in each place."""
     with contextlib.ExitStack() as stack:
-        logs: dict[tuple[Path, object], Log] = {}
-        for path, opener in ((file, _json_lines), (tensorboard, _tensorboard)):
-            if path is not None and speaks():
-                with _writing(path):
-                    logs[path, opener] = stack.enter_context(opener(path.expanduser()))
+        logs: list[tuple[Path, Log]] = []
+        with together():
+            for given, opener in ((file, _json_lines), (tensorboard, _tensorboard)):
+                if given is not None and jax.process_index() == 0:
+                    with _writing(path := Path(given)):
+                        logs.append((path, stack.enter_context(opener(path.expanduser()))))
 
-        def log(record: Mapping[str, Any]) -> None:
-            out.record(**record)
-            for (path, _), each in logs.items():
+        def log(record: dict[str, Any]) -> None:
+            if first is not None:
+                first(record)
+            for path, each in logs:
                 with _writing(path):
                     each(record)
 
@@ -45,7 +52,7 @@ def _json_lines(path: Path) -> Iterator[Log]:
     path.parent.mkdir(parents=True, exist_ok=True)
     stream = path.open("a", encoding="utf-8")
     try:
-        yield lambda record: Output(None, stream).record(**record)
+        yield lambda record: print(json_line(record), file=stream, flush=True)
     finally:
         with contextlib.suppress(OSError):  # Each line was flushed, and a failure reported then.
             stream.close()
@@ -57,7 +64,7 @@ def _tensorboard(folder: Path) -> Iterator[Log]:
         from tensorboard.summary import Writer
     except ImportError:
         raise Error(
-            "--tensorboard needs an extra. Install it with: pip install 'meshwright[tensorboard]'"
+            "TensorBoard needs an extra. Install it with: pip install 'meshwright[tensorboard]'"
         ) from None
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Writer(str(folder))) as writer:
