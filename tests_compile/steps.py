@@ -26,6 +26,7 @@ PLANS = {
     "tensor": {"tensor": 4, "sequence_parallel": False},
     "sequence": {"tensor": 4, "sequence_parallel": True},
     "FSDP and tensor": {"data": 2, "tensor": 2, "shard": "weights", "regather": True},
+    "ZeRO-1 and tensor": {"data": 2, "tensor": 2, "shard": "optimizer", "microbatches": 2},
     "HSDP": {"data": 4, "shard_group": 2, "shard": "weights", "regather": True},
     "context": {"data": 2, "context": 2, "tensor": 2, "shard": "weights", "regather": True},
     "GPipe": {"stages": 2, "microbatches": 8, "schedule": "gpipe"},

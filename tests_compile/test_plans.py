@@ -75,6 +75,11 @@ def test_sharded_state_scatters_the_gradients_and_gathers_the_weights_once(name)
     assert moved(check, kind="all-reduce") == about(0)
 
 
+def test_a_gradient_stays_split_over_the_tensor_axis_while_it_is_scattered():
+    check = checked("ZeRO-1 and tensor")
+    assert moved(check, kind="reduce-scatter", axis="data") == about(WEIGHTS / 2)
+
+
 def test_kernels_run_beside_some_of_fsdps_collectives():
     assert 0 < checked("FSDP").exposed_share < 1
 
@@ -105,7 +110,9 @@ def test_each_axis_of_a_mixed_plan_has_its_own_traffic():
     assert STREAM / 2 <= moved(check, kind="send") <= STREAM + 1024
 
 
-@pytest.mark.parametrize("name", ["one device", "data", "FSDP", "FSDP and tensor", "1F1B"])
+@pytest.mark.parametrize(
+    "name", ["one device", "data", "FSDP", "FSDP and tensor", "1F1B", "all three"]
+)
 def test_the_estimate_of_memory_is_at_most_5_percent_under(name):
     check = checked(name)
     assert max(check.estimated_bytes) > 0.95 * check.peak_bytes

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from flax import nnx
-from test_fine_tuning import own_cache, train  # noqa: F401
 
 import meshwright as mw
 
@@ -64,10 +63,12 @@ def test_the_tokens_are_those_of_the_chat_template(chats):
     assert sorted(found) == sorted([x[0, :-1].tolist(), y[0, 1:].tolist()] for x, y in expected)
 
 
-def test_two_processes_teach_an_answer_as_peft_does_and_both_exports_give_it(chats, tmp_path):
+def test_two_processes_teach_an_answer_as_peft_does_and_both_exports_give_it(
+    train, chats, tmp_path
+):
     line = f"{NAME} --data chats.jsonl --lora 16 --batch 2 --sequence 64 --warmup 0"
     line += f" --learning-rate {RATE} --steps 10 --processes 2 --data-parallel 2"
-    steps = train(tmp_path, f"{line} --checkpoints run --export out --export-adapter peft")
+    steps = train(f"{line} --checkpoints run --export out --export-adapter peft")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     load = transformers.AutoModelForCausalLM.from_pretrained
     adapted = peft.PeftModel.from_pretrained(
@@ -93,10 +94,10 @@ def test_two_processes_teach_an_answer_as_peft_does_and_both_exports_give_it(cha
     for step in steps[:3]:
         loss = sum(adapted(x, labels=y).loss * (y >= 0).sum() for x, y in examples) / count
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        expected = [loss.item(), torch.nn.utils.clip_grad_norm_(trained, 1.0).item()]
         optimizer.step()
         optimizer.zero_grad()
-        assert [step["loss"], step["grad_norm"]] == pytest.approx([loss.item(), norm], rel=1e-4)
+        assert [step["loss"], step["grad_norm"]] == pytest.approx(expected, rel=1e-4)
 
 
 def test_peft_loads_adapters_for_matrices_that_its_model_joins(tmp_path):

@@ -1,7 +1,4 @@
 import itertools
-import json
-import subprocess
-import sys
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -21,18 +18,6 @@ pytestmark = pytest.mark.timeout(1000)
 TEXT = "\n".join(topics.values()).strip() + "\n"
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / "cache"))
-
-
-def train(folder, line):
-    command = [sys.executable, "-m", "meshwright", "train", *line.split(), "--json"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
-
-
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_long_file_has_the_tokens_that_transformers_gives(name, tmp_path):
     (tmp_path / "notes.txt").write_text(TEXT, "utf-16", newline="\r\n")
@@ -44,10 +29,10 @@ def test_a_long_file_has_the_tokens_that_transformers_gives(name, tmp_path):
     assert batch["targets"][0].tolist() == expected[1:]
 
 
-def test_two_stages_on_two_processes_export_a_model_that_transformers_scores_alike(tmp_path):
+def test_two_stages_on_two_processes_export_a_model_that_transformers_scores_alike(train, tmp_path):
     (tmp_path / "notes.txt").write_text(TEXT[:3000], "utf-8")
     line = "distilbert/distilgpt2 --data notes.txt --processes 2 --stages 2 --export out"
-    steps = train(tmp_path, f"{line} --batch 4 --sequence 32 --steps 3 --held-out 0.1")
+    steps = train(f"{line} --batch 4 --sequence 32 --steps 3 --held-out 0.1")
     settings = {"tokenizer": tmp_path / "out", "held_out": 0.1, "evaluation": True}
     (held,) = mw.data.text_batches(tmp_path / "notes.txt", rows=99, length=32, **settings)
 
@@ -63,14 +48,14 @@ def test_two_stages_on_two_processes_export_a_model_that_transformers_scores_ali
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("a").input_ids == [64]
 
 
-def test_a_classifier_is_tuned_on_images_prepared_as_in_transformers(tmp_path):
+def test_a_classifier_is_tuned_on_images_prepared_as_in_transformers(train, tmp_path):
     random = np.random.default_rng(0)
     for name, number in itertools.product(["left", "right"], range(2)):
         (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
         image = Image.fromarray(random.integers(256, size=(30, 41, 3), dtype=np.uint8))
         image.resize((410, 300)).save(path := tmp_path / "images" / name / f"{number}.png")
     line = "microsoft/resnet-50 --data images --image-size 64 --batch 4 --steps 3 --export out"
-    steps = train(tmp_path, line)
+    steps = train(line)
     assert steps[-1]["loss"] < steps[0]["loss"]
     model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
     assert model.config.id2label == {0: "left", 1: "right"}

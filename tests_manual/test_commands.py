@@ -80,6 +80,7 @@ def home(tmp_path):
             pixels = random.integers(256, size=(48, 64, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(folder / "photos" / name / f"{number}.jpg")
     (folder / "notes.txt").write_text(topics["assignment"][:4000], "utf-8")
+    (folder / "chats.jsonl").write_text(blocks(ROOT / "docs" / "fine-tuning.md", "text")[0])
     (folder / "script.py").write_text(blocks(ROOT / "README.md", "python")[0])
     (folder / "job.py").write_text(blocks(ROOT / "docs" / "command-line.md", "python")[0])
     shutil.copy(ROOT / "examples" / "cluster" / "train.py", folder)

@@ -46,6 +46,8 @@ CASES = {
             _STAGES | _ZERO_1 | {"microbatches": 4},
             _FSDP | _FULL | {"fuse": False},
             _TENSOR | _FSDP | _FULL | {"sequence_parallel": True, "microbatches": 4},
+            _TENSOR | _ZERO_1 | _FULL | {"sequence_parallel": True, "microbatches": 4},
+            _STAGES | {"data": 2, "tensor": 2, "sequence_parallel": True, "microbatches": 4},
         ],
     ),
     "scanned": (

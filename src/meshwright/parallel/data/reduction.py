@@ -5,6 +5,7 @@ Weights that ZeRO shards are all-gathered here too, unless `gathers.py` does so 
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from meshwright.frontends.base import wide
 from meshwright.parallel.data import merging
+from meshwright.parallel.tensor.collectives import TensorAxis
 from meshwright.sharding.axes import POOL, STATE, TENSOR
 from meshwright.sharding.layouts import axes_of, spec_of
 
@@ -75,10 +77,30 @@ class Replicas:
             if rest := tuple(x for x in POOL.on(self.mesh).names if x not in sum(wanted, ())):
                 (across if new else within)[rest][i] = None
         for axes, dims in (*within.items(), *across.items()):
-            reduce = merging.reduce if self.buckets else _reduce
-            sums = reduce([terms[i] for i in dims], [*dims.values()], axes)
+            own = [terms[i] for i in dims], [*dims.values()], axes
+            sums = (
+                merging.reduce(*own) if self.buckets else self._each(*own, [specs[i] for i in dims])
+            )
             terms = _replaced(terms, dict(zip(dims, sums, strict=True)))
         return terms
+
+    def _each(
+        self, arrays: list[jax.Array], dims: list[int | None], axes: merging.Names, specs: list[P]
+    ) -> list[jax.Array]:
+        """The sums of arrays that each travel by themselves."""
+
+        def scattered(array: jax.Array, dim: int, spec: P) -> Any:
+            move: Callable[..., Any] = functools.partial(
+                lax.psum_scatter, axis_name=axes, scatter_dimension=dim, tiled=True
+            )
+            if (split := TENSOR.dim(spec)) is not None and TENSOR.size(self.mesh) > 1:
+                # Left to itself, XLA first gathers the array along the tensor axis.
+                move = TensorAxis(self.mesh, manual=True).each(move, [split], split)
+            return move(array)
+
+        found = list(zip(arrays, dims, specs, strict=True))
+        whole = iter(lax.psum([array for array, dim, _ in found if dim is None], axes))
+        return [next(whole) if dim is None else scattered(x, dim, spec) for x, dim, spec in found]
 
     def gather(self, weights: Sequence[jax.Array], specs: Sequence[P]) -> list[jax.Array]:
         """The weights, gathered here wherever XLA would be slow at it."""
@@ -109,19 +131,6 @@ class Replicas:
 def squares(arrays: Sequence[jax.Array]) -> jax.Array:
     """The sum of the squares of all the elements."""
     return jnp.asarray(sum(jnp.square(jnp.abs(x.astype(wide(x.dtype)))).sum() for x in arrays))
-
-
-def _reduce(
-    arrays: Sequence[jax.Array], dims: Sequence[int | None], axes: merging.Names
-) -> list[jax.Array]:
-    pairs = list(zip(arrays, dims, strict=True))
-    whole = iter(lax.psum([array for array, dim in pairs if dim is None], axes))
-    return [
-        next(whole)
-        if dim is None
-        else lax.psum_scatter(array, axes, scatter_dimension=dim, tiled=True)
-        for array, dim in pairs
-    ]
 
 
 def _replaced(arrays: Sequence[jax.Array], new: dict[int, jax.Array]) -> list[jax.Array]:

@@ -119,9 +119,13 @@ def _local_matmul(axis: TensorAxis, op: Op, *args: jax.Array) -> list[jax.Array]
     work, weight, target = (op.params[key] for key in ("work", "weight", "target"))
     copied = work.inputs[1 - weight] is None
 
+    def product(*parts: jax.Array) -> Any:
+        return axis.apply(op.params["op"], list(parts))[0]
+
     def matmul(*parts: jax.Array) -> Any:
-        own = [x[0] if copied and i != weight else x for i, x in enumerate(parts)]
-        (result,) = axis.apply(op.params["op"], own)
+        # Taken out by an index, the device's copy would be a new residual for each of its readers.
+        mapped = [None if i == weight else 0 for i in range(len(parts))]
+        result = jax.vmap(product, tuple(mapped))(*parts)[0] if copied else product(*parts)
         if work.partial:
             return axis.scatter(result, target)
         return result
@@ -150,7 +154,8 @@ def _local_lookup(
         mine = jnp.expand_dims(mine[..., 0], gather.params["dimension_numbers"].offset_dims)
         return axis.scatter(jnp.where(mine, found, jnp.zeros_like(found)), target)
 
-    each = axis.each(look_up, [0, along, None], target)
+    # Its mask is as large as its result, and cheap to make again.
+    each = axis.each(jax.checkpoint(look_up, prevent_cse=False), [0, along, None], target)
     return [each(jnp.arange(axis.size), table, indices.astype(int))]
 
 

@@ -156,7 +156,8 @@ class Footprint:
             return 0
         if plan.tensor > 1 and sums.regathered.any():  # It adds to them in another layout.
             return float(sums.sums.max())
-        return float(max(sums.unreduced.max() - freed, 0)) * (plan.shard == "none")
+        copies = plan.shard == "none" or plan.tensor > 1
+        return float(max(sums.unreduced.max() - freed, 0)) * copies
 
     def _weights_of(
         self, held: Held, remat: str, layers: int | None, loops: bool

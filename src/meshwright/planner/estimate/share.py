@@ -102,6 +102,8 @@ class Share:
         """For each segment, the `Amount` that it keeps for the backward pass."""
         # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
         gathered = {x.value for x in self._gathers} if remat == "none" else set()
+        # Nothing is derived across a change of layout, and one precedes each split matmul.
+        apart &= self._tensor == 1 or remat != "none"
         return self._by_segment(self._load.residuals(remat, apart), gathered)
 
     @functools.cached_property
