@@ -119,13 +119,11 @@ def _local_matmul(axis: TensorAxis, op: Op, *args: jax.Array) -> list[jax.Array]
     work, weight, target = (op.params[key] for key in ("work", "weight", "target"))
     copied = work.inputs[1 - weight] is None
 
-    def product(*parts: jax.Array) -> Any:
-        return axis.apply(op.params["op"], list(parts))[0]
+    # Taken out by an index, the device's copy would be a new residual for each of its readers.
+    product, unit = _on_copies(op.params["op"], 1 - weight) if copied else (op.params["op"], ())
 
     def matmul(*parts: jax.Array) -> Any:
-        # Taken out by an index, the device's copy would be a new residual for each of its readers.
-        mapped = [None if i == weight else 0 for i in range(len(parts))]
-        result = jax.vmap(product, tuple(mapped))(*parts)[0] if copied else product(*parts)
+        result = lax.squeeze(axis.apply(product, parts)[0], unit)
         if work.partial:
             return axis.scatter(result, target)
         return result
@@ -139,6 +137,19 @@ def _local_matmul(axis: TensorAxis, op: Op, *args: jax.Array) -> list[jax.Array]
     if work.partial:
         return [checkpoint_name(result, SUMMED)]
     return [lax.slice_in_dim(result, 0, op.outputs[0].shape[target], axis=target)]
+
+
+def _on_copies(matmul: Op, side: int) -> tuple[Op, tuple[int, ...]]:
+    """The matmul with a first dim of 1 on one input, and where that dim is in its result."""
+    summed, batch = (
+        tuple(tuple(dim + (i == side) for dim in dims) for i, dims in enumerate(pair))
+        for pair in matmul.params["dimension_numbers"]
+    )
+    inputs = list(matmul.inputs)
+    inputs[side] = Value((1, *inputs[side].shape), inputs[side].dtype)
+    params = {**matmul.params, "dimension_numbers": (summed, batch)}
+    unit = inputs[0].ndim - len(summed[0]) if side else len(batch[0])
+    return matmul.replace(inputs=tuple(inputs), params=params), (unit,)
 
 
 def _local_lookup(
