@@ -171,3 +171,16 @@ def test_verify_compares_with_the_merged_model():
 def test_what_cannot_be_adapted_is_named(arguments, message):
     with pytest.raises(mw.Error, match=message):
         mw.lora(language_task(), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda w, x: jnp.tanh(x @ w / jnp.linalg.norm(w)).mean(), "it is read by div"),
+        (lambda w, x: ((x @ w).mean(), {"shown": 2 * w}), "it is returned"),
+    ],
+)
+def test_a_weight_that_is_needed_merged_gets_no_adapter(loss, message):
+    task = mw.Task(weights(w=(4, 2)), lambda m, x: loss(m["w"], x), optax.sgd(1), POINTS["x"])
+    with pytest.raises(mw.Error, match=message):
+        mw.lora(task, 1, "w")

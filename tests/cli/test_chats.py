@@ -54,6 +54,11 @@ def test_one_command_tunes_and_exports_and_its_run_exports_the_same(command):
     np.testing.assert_equal(tensors.read(Path("peft/adapter_model.safetensors")), factors)
     assert "no earlier export" in command("export run out --adapter")[2]
 
+    named = [json.loads(Path("peft/adapter_config.json").read_text())]
+    assert [command(x)[0] for x in ("export run base", "export run peft --adapter")] == [0, 0]
+    named.append(json.loads(Path("peft/adapter_config.json").read_text()))
+    assert [x["base_model_name_or_path"] for x in named] == [str(Path("base").resolve()), None]
+
 
 @pytest.mark.parametrize(
     ("line", "message"),
@@ -61,6 +66,7 @@ def test_one_command_tunes_and_exports_and_its_run_exports_the_same(command):
         (f"{LINE} --decay slow", "cosine or linear"),
         (f"{LINE} --steps 1 --epochs 1", "Leave out --epochs"),
         (f"{LINE} --export out --export-adapter out", "Use two folders"),
+        (f"{LINE} --export base --export-adapter peft", "the model that the adapters need"),
         ("train base --data chats.jsonl --export-adapter peft", "no adapters"),
         ("train gpt-tiny --data chats.jsonl", "bytes have no chat template"),
         ("export nowhere out", "no checkpoint"),

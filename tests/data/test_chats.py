@@ -57,6 +57,18 @@ def test_the_mask_is_the_assistant_s_turns_and_their_ends(batch, template, learn
     assert found["targets"][found["mask"]].tolist() == batch.encode(learnt)
 
 
+def test_a_tool_call_s_own_end_token_is_learnt(batch, tmp_path):
+    tokenizer = json.loads((file := tmp_path / "tokenizer.json").read_text())
+    (end,), number = tokenizer["added_tokens"], max(tokenizer["model"]["vocab"].values()) + 1
+    tokenizer["added_tokens"].append(end | {"id": number, "content": "<send>"})
+    file.write_text(json.dumps(tokenizer))
+    template = LOOP % "{{ m.content }}{{ 'cat<send>' if m.tool_calls else '<end>' }}."
+    chat = record([TURNS[0], ("assistant", "")])
+    chat["messages"][1]["tool_calls"] = ["cat"]
+    found = batch([chat], template)
+    assert found["targets"][found["mask"]][-1] == number
+
+
 def test_the_tokens_are_the_template_s(batch):
     found = batch([{"prompt": "the cat", "completion": "a hat"}])
     ids, real = batch.encode("user:the cat<end>.assistant:a hat<end>."), found["segments"] == 1

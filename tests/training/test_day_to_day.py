@@ -138,3 +138,13 @@ def test_adapters_do_not_resume_on_another_base_model(tmp_path):
     adapted(0.1).fit([BATCH], checkpoints=tmp_path, progress=False)
     with pytest.raises(mw.Error, match="started from other weights"):
         adapted(0.2).fit([BATCH] * 2, 2, tmp_path, progress=False)
+
+
+def test_a_warm_start_from_adapters_loses_none_of_their_training(tmp_path):
+    first = trainer_of(mw.lora(small(), 1, alpha=4))
+    first.fit([BATCH] * 2, checkpoints=tmp_path, progress=False)
+    second = mw.Trainer(small(), plan_for(small(), data=2, shard="weights"))
+    second.restore(tmp_path, only=".*")
+    close(second.evaluate(BATCH).loss, first.evaluate(BATCH).loss)
+    with pytest.raises(mw.Error, match="alpha=4"):
+        trainer_of(mw.lora(small(), 1)).restore(tmp_path, only=".*lora.*")

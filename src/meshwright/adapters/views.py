@@ -47,6 +47,13 @@ class Uses:
         self._changed: dict[Value, set[str]] = {}
         self._active = bodies.reached(loss.graph, loss.leaves)
         self._visit(loss.graph)
+        for value in (x for x in loss.graph.outputs if x.size > 1):
+            shown = (
+                [self.views[value].path] if value in self.views else self._changed.get(value, ())
+            )
+            self.faults = (
+                dict.fromkeys(shown, "it is returned, and a step never merges it") | self.faults
+            )
         self.last = self._last(loss.graph)
         """The weights after whose matmul no other weight's comes, as with a head."""
 
@@ -72,11 +79,12 @@ class Uses:
                 self._enter(op)
             else:
                 changed |= {self.views[op.inputs[i]].path for i in places}
-            if changed and self._is_active(op):
+            if changed and not self._is_active(op):
+                self._changed |= dict.fromkeys(op.outputs, changed)
+            # A number that meets only numbers, such as a penalty on the weights, stays the base's.
+            elif changed and any(value.size > 1 for value in (*op.inputs, *op.outputs)):
                 how = "looked up" if op.name == "gather" else f"read by {op.name}"
                 self.faults |= dict.fromkeys(changed - {*self.faults}, f"it is {how} at {op.line}")
-            elif changed:  # A single number, such as a penalty on the weights, stays the base's.
-                self._changed |= {value: changed for value in op.outputs if value.size > 1}
 
     def _is_active(self, op: Op) -> bool:
         return not self._active.isdisjoint(op.inputs)

@@ -44,6 +44,11 @@ class Exports:
             )
         if self.model and self.adapter and self.model.resolve() == self.adapter.resolve():
             raise Error("transformers would add the adapters to the merged model. Use two folders.")
+        source = getattr(traced(task).outline, "source", None)
+        if self.model and self.adapter and source and source.folder == self.model.resolve():
+            raise Error(
+                "--export would replace the model that the adapters need. Use a new folder."
+            )
         if self.model is not None:
             destination.check_destination(
                 task, self.model, self.overwrite, self._beside(self.model)

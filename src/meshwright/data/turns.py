@@ -19,7 +19,9 @@ class Turns:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._template, self._encode, self._added = template, tokenizer.encode, tokenizer.added
         longest_first = sorted(tokenizer.added, key=len, reverse=True)
-        self._end = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._end = re.compile(rf"\s*(?:{self._token.pattern})")
+        self._longest = max(map(len, tokenizer.added), default=0)
 
     def tokens(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and whether each is of an assistant's turn or the token that ends one."""
@@ -77,7 +79,10 @@ class Turns:
             yield start, reached
 
     def _with_end(self, text: str, stop: int) -> int:
-        found = self._end.match(text, stop)
+        """After the token at `stop`, which may lie inside it if two end in the same letters."""
+        near = self._token.finditer(text, max(stop - self._longest, 0), stop + self._longest)
+        found = next((x for x in near if x.start() < stop < x.end()), None)
+        found = found or self._end.match(text, stop)
         return found.end() if found else stop
 
 

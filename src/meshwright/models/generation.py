@@ -30,6 +30,10 @@ def generate(
     to token, until the text outgrows the model's context.
     """
     model = model.model() if isinstance(model, Trainer) else nnx.clone(model)
+    if not hasattr(getattr(model, "config", None), "context"):
+        raise TypeError(f"generate takes a GPT2 or a Llama, not {type(model).__name__}.")
+    if isinstance(prompt, str):
+        raise TypeError("prompt must be token ids, not text. Encode it with the model's tokenizer.")
     count = whole_number("count", count, least=0)
     tokens = [int(token) for token in prompt]
     if not tokens:

@@ -1,6 +1,7 @@
 """Writing LoRA's adapters as the folder that PEFT loads."""
 
 import collections
+import contextlib
 import os
 import re
 from collections.abc import Collection
@@ -14,9 +15,10 @@ from scipy import linalg
 from meshwright.adapters.factors import Adapters, factor_paths
 from meshwright.distributed import agreement
 from meshwright.errors import Error, listing
-from meshwright.models.hub import destination, drafts, files, tensors
+from meshwright.models.hub import destination, drafts, files, lineage, tensors
 from meshwright.models.hub.description import Stored, format_of
 from meshwright.models.hub.formats import Place
+from meshwright.models.hub.loading import read_tensors
 from meshwright.models.hub.saving import finite
 from meshwright.models.hub.variables import stored_variables
 from meshwright.task import Task, traced
@@ -61,13 +63,10 @@ def export_adapter(
         arrays[f"base_model.model.{name}.lora_B.weight"] = up
         ranks |= {name: len(parts)} if len(parts) > 1 else {}
     places = [place for parts in modules.values() for place in parts.values()]
-    source = getattr(model, "source", None)
-    base = source and source.folder.as_posix()
-    on_hub = _CACHED.fullmatch(base or "")
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if hasattr(model, "tokens") else None,
-        "base_model_name_or_path": on_hub[1].replace("--", "/") if on_hub else base,
+        "base_model_name_or_path": _base_name(model),
         "r": adapters.rank,
         "lora_alpha": adapters.alpha,
         "target_modules": sorted(modules),
@@ -123,6 +122,18 @@ def check_adapter(
 def _base(model: Any) -> str:
     source = getattr(model, "source", None)
     return str((source and source.digest) or model.config)
+
+
+def _base_name(model: Any) -> str | None:
+    """Where PEFT finds the frozen weights, unless an export or the like has replaced them."""
+    if (source := getattr(model, "source", None)) is None:
+        return None
+    if on_hub := _CACHED.fullmatch(source.folder.as_posix()):
+        return on_hub[1].replace("--", "/")
+    with contextlib.suppress(Error):
+        if lineage.digest(read_tensors(format_of(model), source.folder)) == source.digest:
+            return str(source.folder)
+    return None
 
 
 def _check_own(folder: Path, base: str, beside: Collection[Path]) -> None:

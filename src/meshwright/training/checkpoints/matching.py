@@ -56,16 +56,21 @@ def match(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> Ma
             shown += [f"  and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
             heading = f"The checkpoint '{checkpoint}' is of another {what}:"
             raise Error("\n".join([heading, *shown, advice]))
+    require_alpha(record, task, checkpoint, advice)
+    names = {("variables", path): ("variables", path) for path in variables}
+    names |= {("slots", path): ("slots", saved) for path, saved in slots.items()}
+    new = (path for path in here["slots"] if path not in slots)
+    return Match(names, tuple(("slots", p) for p in new if p.rpartition("/")[2] == "count"))
+
+
+def require_alpha(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> None:
+    """Raise if the task would scale the saved adapters otherwise."""
     adapters = task.task.adapters
     if adapters and record.adapters and record.adapters["alpha"] != adapters.alpha:
         raise Error(
             f"The checkpoint '{checkpoint}' has adapters with alpha={record.adapters['alpha']:g}, "
             f"and this task {adapters.alpha:g}. {advice}"
         )
-    names = {("variables", path): ("variables", path) for path in variables}
-    names |= {("slots", path): ("slots", saved) for path, saved in slots.items()}
-    new = (path for path in here["slots"] if path not in slots)
-    return Match(names, tuple(("slots", p) for p in new if p.rpartition("/")[2] == "count"))
 
 
 def constant_slots(task: TracedTask) -> set[str]:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from meshwright.adapters.factors import Adapters
 from meshwright.errors import Error, listing
 from meshwright.planner.review import with_microbatches
 from meshwright.plans.plan import Plan
 from meshwright.sharding.digests import summary
 from meshwright.sharding.patterns import select
 from meshwright.training.checkpoints import shards
-from meshwright.training.checkpoints.matching import Match, constant_slots, match
+from meshwright.training.checkpoints.matching import Match, constant_slots, match, require_alpha
 from meshwright.training.checkpoints.reading import Opened, newest
 from meshwright.training.checkpoints.record import Record, describe_arrays
 from meshwright.training.checkpoints.shards import Blocks, Box, Name
@@ -58,11 +59,29 @@ def warm_start(job: Job, folder: Path, patterns: Sequence[str]) -> None:
             )
         names = {("variables", path) for path in paths}
         wanted = {name: x for name, x in shards.wanted(job.engine).items() if name in names}
-        return {name: x for name, x in checkpoint.blocks(wanted).items() if name in wanted}
+        found = {name: x for name, x in checkpoint.blocks(wanted).items() if name in wanted}
+        return found | _merged(job, checkpoint, paths, wanted)
 
     checkpoint, blocks = newest(folder, read)
     shards.install(job.engine, blocks)
     job.with_start(dict.fromkeys(paths, checkpoint.record.name))
+
+
+def _merged(
+    job: Job, checkpoint: Opened, paths: Sequence[str], wanted: Mapping[Name, Collection[Box]]
+) -> dict[Name, Blocks]:
+    """Those weights that have an adapter in the checkpoint and none here, with it added."""
+    if checkpoint.record.adapters is None:
+        return {}
+    saved, own = Adapters.from_json(checkpoint.record.adapters), job.task.task.adapters
+    if own and not set(own.paths).isdisjoint(paths):
+        require_alpha(checkpoint.record, job.task, checkpoint.path, "Give mw.lora that alpha.")
+    found = {}
+    for (kind, path), boxes in wanted.items():
+        if path in saved.roles and not (own and path in own.roles):
+            whole = np.asarray(saved.merged(path, checkpoint.variable))
+            found[kind, path] = {box: whole[tuple(slice(*x) for x in box)] for box in boxes}
+    return found
 
 
 def _read(
