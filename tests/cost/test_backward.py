@@ -13,6 +13,7 @@ from meshwright.cost.activations import loss_residuals
 from meshwright.cost.rules import flops, matmul_flops
 from meshwright.ir.extract import prune
 from meshwright.ir.trace import trace
+from meshwright.models.attention import Places
 from meshwright.models.gpt2 import Block, GPT2Config
 from meshwright.task import traced
 
@@ -88,7 +89,10 @@ def test_the_layer_of_korthikanti_et_al(s, h, a):
         nnx.update(block, jax.tree.map(lambda w: w.astype("bfloat16"), weights))
         return block
 
-    cost = mw.analyze(init, mw.Spec(("b", "s", h), "bfloat16")).at(b=4, s=s)
+    def call(block, x):
+        return block(x, Places(jnp.arange(x.shape[1])), 0)
+
+    cost = mw.analyze(init, mw.Spec(("b", "s", h), "bfloat16"), call=call).at(b=4, s=s)
     assert cost.activation_bytes == pytest.approx(s * 4 * h * (34 + 5 * a * s / h), rel=0.01)
 
 

@@ -190,7 +190,7 @@ def test_called_directly_a_model_infers_until_train_is_called(folder):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("Llama", {"model_type": "mistral"}, "'mistral' is not implemented.*'llama'"),
+        ("Llama", {"model_type": "falcon"}, "'falcon' is not implemented.*'llama'"),
         ("Llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM"),
         ("Llama", {"rope_scaling": {"type": "longrope"}}, "'longrope' is not implemented"),
         ("Llama", {"rope_scaling": {"type": "linear"}}, "no factor"),

@@ -138,6 +138,11 @@ class Footprint:
         # The loss's tiles are gone by the time its weights' gradient is widened and scattered.
         tiles = np.maximum(own.working[_LOSS_TILES] - held.used.scattered, 0)
         working = own.working | {_LOSS_TILES: tiles, "gradients of the weights in {}": gradients}
+        if plan.tensor > 1 and plan.stages > 1:  # XLA zeroes it as the piece's program starts.
+            tables = gradients * ~self.load.segments.multiplies
+            pieces = np.split(tables, held.starts[1:])
+            waiting = np.concatenate([np.cumsum(each) - each for each in pieces])
+            working["the gradient of a split embedding"] = waiting
         if step.microbatches.two_pass:  # The last stage runs the tail, for all rows at once.
             results, tail = self.load.tail
             last = np.arange(len(absent)) >= held.starts[-1]
