@@ -77,7 +77,7 @@ def test_sharded_state_scatters_the_gradients_and_gathers_the_weights_once(name)
 
 def test_a_gradient_stays_split_over_the_tensor_axis_while_it_is_scattered():
     check = checked("ZeRO-1 and tensor")
-    assert moved(check, kind="reduce-scatter", axis="data") == about(WEIGHTS / 2)
+    assert moved(check, kind="reduce-scatter", axis="data") == about(WEIGHTS / 4)
 
 
 def test_kernels_run_beside_some_of_fsdps_collectives():

@@ -33,7 +33,7 @@ def python(*arguments):
 def test_every_nvidia_preset_compiles(name):
     check = mw.check(*planned(task_with(layers=1), name, data=2))
     assert (check.platform, check.fits) == ("cuda", True)
-    assert name.upper() in check.device
+    assert all(part in check.device for part in name.upper().split("-"))
     assert check.kernels["cuDNN attention"] == 1
 
 

@@ -14,8 +14,6 @@ from meshwright.planner.estimate.share import Share
 from meshwright.planner.estimate.state import Held, StateBytes
 from meshwright.planner.estimate.workload import Workload
 
-# A tile's scores, and their gradient. Attention's tiles also have their weights and a mask.
-_LIVE_TILES = {CROSS_ENTROPY: 2, ATTENTION: 3.5}
 # The share of a program's temporaries that is lost between them. Barriers around gathers add to it.
 _GAPS, _GAPS_IN_SHARDS = 0.08, 0.13
 _CACHED = 1024
@@ -220,7 +218,7 @@ class Footprint:
         }
         for kind, name in ((ATTENTION, "tiles of attention"), (CROSS_ENTROPY, _LOSS_TILES)):
             limit, *scores = share.tiles(kind)
-            working[name] = _LIVE_TILES[kind] * np.minimum(limit, sized(np.array(scores)))
+            working[name] = np.minimum(limit, sized(np.array(scores)))
         handed = by_stage(np.add.reduceat(sized(share.handed), starts), placement)
         # A piece's residuals are its program's arguments, and last as long as that runs.
         freed = load.segments.runs(starts).later(kept) * (not apart)

@@ -13,6 +13,7 @@ from meshwright.ir.graph import Op, Value
 from meshwright.parallel.expert.dispatch import KEPT
 from meshwright.parallel.tensor.layouts import TensorSplit
 from meshwright.parallel.tensor.propagation import Collective
+from meshwright.patterns.formula import ATTENTION, CROSS_ENTROPY
 from meshwright.planner.estimate.kernels import SIDES, Work
 from meshwright.planner.estimate.segments import Array
 from meshwright.planner.estimate.traffic import Transfer, context_transfers, expert_transfers
@@ -22,6 +23,8 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 # The sides that are assumed of a kernel whose matmuls we cannot see.
 _OPAQUE_SIDE = 128
+# A tile's scores, and their gradient. Attention's tiles also have their weights and a mask.
+_LIVE_TILES = {CROSS_ENTROPY: 2, ATTENTION: 3.5}
 
 
 class Share:
@@ -73,9 +76,9 @@ class Share:
         return self._load.segments.by_layer(found.T, np.maximum)
 
     def _tiles(self, kind: str) -> Array:
-        """For each segment: a tile's bytes, and the `Amount` of all tiles.
+        """For each segment: the bytes that one tile needs, and the `Amount` for all at once.
 
-        A mask that a library holds counts as one tile.
+        A mask that a library holds counts once for each pass.
         """
         found = np.zeros((self._segments, 3))
         for op, span in self._load.spans.items():
@@ -83,8 +86,9 @@ class Share:
             if op.name == kind and not kernel.library:
                 scores = kernel.formula.scores.value
                 own = [kernel.tile_bytes * scores.dtype.itemsize / 4, *self.nbytes([scores])]
+                own = [_LIVE_TILES[kind] * x for x in own]
             elif op.name == kind and (mask := kernel.library.mask):
-                own[0] = own[1 + (mask.row_dim is not None)] = mask.nbytes
+                own[0] = own[1 + (mask.row_dim is not None)] = 2 * mask.nbytes
             found[span.start : span.stop] = np.maximum(found[span.start], own)
         return self._load.segments.by_layer(found.T, np.maximum)
 
