@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from meshwright.data.conversations import Conversation
+from meshwright.data.tokenizing import by_precedence
 from meshwright.errors import Error, listing
 from meshwright.models.hub import files
 
@@ -44,8 +45,8 @@ class ChatTemplate:
             raise Error(
                 f"The chat template of '{model}' cannot be read ({error}). Mend it."
             ) from None
-        # In transformers the older file wins, unless the newer one has the list that replaced it.
-        named = special | own if "added_tokens_decoder" in own else own | special
+        first, second = by_precedence(own, special)
+        named = second | first
         texts = {k: x.get("content") if isinstance(x, dict) else x for k, x in named.items()}
         tokens = {k: x for k, x in texts.items() if k.endswith("_token") and isinstance(x, str)}
         return cls(model, sources, tokens)

@@ -73,7 +73,7 @@ def load_tokenizer(name: File | None) -> Tokenizer:
             f"'{name}' has no {_FILE}. Name a model or folder that has one (--tokenizer), or "
             "write it with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)."
         )
-    engine = _engine(path)
+    engine, added = _engine(path)
     plain, marked = (list(engine.encode(_LEAD, add_special_tokens=x).ids) for x in (False, True))
     start = marked[: marked.index(plain[0])] if plain else []
     end = _end_token(path.parent, engine)
@@ -113,11 +113,11 @@ def load_tokenizer(name: File | None) -> Tokenizer:
     def encode(text: str) -> list[int]:
         return list(engine.encode(text, add_special_tokens=False).ids)
 
-    added = (token["content"] for token in files.read_json(path).get("added_tokens") or ())
     return Tokenizer(f"{digest} {end}", vocabulary, tokens, encode, tuple(filter(str.strip, added)))
 
 
-def _engine(path: Path) -> Any:
+def _engine(path: Path) -> tuple[Any, list[str]]:
+    """The library's tokenizer, and its added tokens."""
     try:
         import tokenizers
     except ImportError:
@@ -128,9 +128,18 @@ def _engine(path: Path) -> Any:
     settings = files.read_json(path) | {"truncation": None, "padding": None}
     try:
         engine: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
-        return engine.compile() if hasattr(engine, "compile") else engine  # Since version 1.0.
+        engine = engine.compile() if hasattr(engine, "compile") else engine  # Since version 1.0.
     except Exception as error:  # Older versions raise this very class.
         raise Error(f"'{path}' is no tokenizer: {error}. Fetch it again.") from None
+    return engine, [token["content"] for token in settings.get("added_tokens") or ()]
+
+
+def by_precedence(own: dict[str, Any], special: dict[str, Any]) -> list[dict[str, Any]]:
+    """`tokenizer_config.json` and `special_tokens_map.json`, the one that wins first.
+
+    In transformers the older file wins, unless the newer one has the list that replaced it.
+    """
+    return [own, special] if "added_tokens_decoder" in own else [special, own]
 
 
 def _end_token(folder: Path, engine: Any) -> list[int]:
@@ -144,8 +153,7 @@ def _end_token(folder: Path, engine: Any) -> list[int]:
         token = token.get("content") if isinstance(token, dict) else token
         return engine.token_to_id(token) if isinstance(token, str) else None
 
-    # In transformers the older file wins, unless the newer one has the list that replaced it.
-    named = (own, special) if "added_tokens_decoder" in own else (special, own)
+    named = by_precedence(own, special)
     numbered = model.get("eos_token_id")
     family = str(own.get("tokenizer_class") or model.get("model_type")).lower()
     ids = [

@@ -58,11 +58,8 @@ def generate(
         key = jax.random.fold_in(jax.random.key(seed), step)
         return jax.random.categorical(key, logits / temperature), cache.layers
 
-    state, layers, program = (
-        jax.device_put(state),
-        dict[int, Any](),
-        jax.jit(choose, donate_argnums=1),
-    )
+    state, program = jax.device_put(state), jax.jit(choose, donate_argnums=1)
+    layers: dict[int, Any] = {}
     for step in range(count):
         # Past the context every position moves, and all must be computed again.
         fresh = not step or len(tokens) > size

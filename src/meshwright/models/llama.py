@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from meshwright.frontends.base import wide
 from meshwright.models.attention import Cache, Places, causal_attention, soft_cap
 from meshwright.models.embedding import embedding
 from meshwright.models.llama_config import LlamaConfig
@@ -142,15 +143,15 @@ class Experts(nnx.Module):
 
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
         self.config, count = config, config.experts or 0
-        wide = config.expert_width or config.mlp_width
+        inner = config.expert_width or config.mlp_width
         self.router = _linear(config.width, count, False, rngs)
         stack = functools.partial(_stack, count, rngs=rngs)
-        self.gate, self.up = stack(config.width, wide), stack(config.width, wide)
-        self.down = stack(wide, config.width)
+        self.gate, self.up = stack(config.width, inner), stack(config.width, inner)
+        self.down = stack(inner, config.width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         config, logits = self.config, self.router(x)
-        shares = jax.nn.softmax(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
+        shares = jax.nn.softmax(logits.astype(wide(logits.dtype)))
         gates, chosen = jax.lax.top_k(shares, config.active_experts)
         gates = gates / gates.sum(-1, keepdims=True) if config.normalize_gates else gates
         marks = jax.nn.one_hot(chosen, logits.shape[-1], dtype=x.dtype)
@@ -167,9 +168,9 @@ class OffsetNorm(nnx.Module):
         self.epsilon, self.scale = epsilon, nnx.Param(jnp.zeros(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (wide * (1 + self.scale[...].astype(wide.dtype))).astype(x.dtype)
+        y = x.astype(wide(x.dtype))
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        return (y * (1 + self.scale[...].astype(y.dtype))).astype(x.dtype)
 
 
 def _activation(config: LlamaConfig) -> Callable[[jax.Array], jax.Array]:

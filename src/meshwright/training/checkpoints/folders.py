@@ -14,8 +14,8 @@ from meshwright.training.checkpoints.sums import flush
 Folder = str | os.PathLike[str]
 
 _NAME = re.compile(r"(\d{6,})-step-(\d+)", re.ASCII)
-# Nothing under such a name is ever read: it is half written, or half deleted.
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}")
+# Nothing under such a name is ever read: it is half written, or half deleted.
 _DRAFT = re.compile(rf"\.({_NAME.pattern}|{_FROZEN.pattern})\.[0-9a-f]{{8}}", re.ASCII)
 
 
