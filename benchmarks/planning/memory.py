@@ -27,6 +27,7 @@ _PLAIN = {"data": 8, "tensor": 1, "stages": 1, "microbatches": 1, "shard": "none
 _PLAIN |= {"context": 1, "expert": 1, "sequence_parallel": False, "fuse": True}
 _FSDP, _ZERO_1 = {"shard": "weights", "regather": True}, {"shard": "optimizer"}
 _TENSOR, _STAGES = {"data": 2, "tensor": 4}, {"data": 4, "stages": 2, "schedule": "1f1b"}
+_SEQUENCE = {"data": 1, "tensor": 4, "sequence_parallel": True}
 _FULL, _SELECTIVE = {"remat": "full"}, {"remat": "selective"}
 _SIZES = {"layers": 8, "width": 2048, "heads": 16, "kv_heads": 4, "head_dim": 128}
 _SIZES |= {"mlp_width": 8192, "gated": True, "vocab": 32000, "tied": False}
@@ -50,6 +51,15 @@ CASES = {
             _STAGES | {"data": 2, "tensor": 2, "sequence_parallel": True, "microbatches": 4},
         ],
     ),
+    # With a small vocabulary and few weights on a device, what `tensor` moves is much of the peak.
+    "split": (
+        lambda: plain.task(dataclasses.replace(LLAMA_3_8B, layers=4, rows=8, vocabulary=8192)),
+        [
+            _STAGES | _SEQUENCE | {"microbatches": 4},
+            _STAGES | _SEQUENCE | _FULL | {"microbatches": 4},
+            _SEQUENCE | {"tensor": 8, "microbatches": 4},
+        ],
+    ),
     "scanned": (
         lambda: decoder.task(64, 4096, **_SIZES),
         [
@@ -58,6 +68,7 @@ CASES = {
             _FSDP | _SELECTIVE | {"microbatches": 4},
             _TENSOR | _FULL | {"microbatches": 2},
             _STAGES | _FSDP | _FULL | {"microbatches": 4},
+            _STAGES | _SEQUENCE | {"microbatches": 16},
             _STAGES | {"microbatches": 8, "schedule": "interleaved", "chunks": 2},
         ],
     ),

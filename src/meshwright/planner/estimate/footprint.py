@@ -216,6 +216,9 @@ class Footprint:
             "activations that {} derives again": load.segments.by_layer(again),
             "gradients of the activations in {}": transients,
         }
+        if share.layouts.degree > 1:  # A layer that is recomputed gathers beside the one after it.
+            early = load.segments.before(load.segments.by_layer(sized(share.gathered) * chosen))
+            working["what {} gathers and sums over tensor"] = sized(share.moved) + early
         for kind, name in ((ATTENTION, "tiles of attention"), (CROSS_ENTROPY, _LOSS_TILES)):
             limit, *scores = share.tiles(kind)
             working[name] = np.minimum(limit, sized(np.array(scores)))

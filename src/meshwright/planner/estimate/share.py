@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -104,11 +104,43 @@ class Share:
 
     def _activations(self, remat: str, apart: bool) -> Array:
         """For each segment, the `Amount` that it keeps for the backward pass."""
-        # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
-        gathered = {x.value for x in self._gathers} if remat == "none" else set()
         # Nothing is derived across a change of layout, and one precedes each split matmul.
         apart &= self._tensor == 1 or remat != "none"
-        return self._by_segment(self._load.residuals(remat, apart), gathered)
+        items = self._load.residuals(remat, apart)
+        if remat != "none":
+            return self._by_segment(items)
+        # A matmul keeps its input as it read it, so what is gathered for one is kept whole.
+        gathered = {x.value for x in self._gathers}
+        own = self._by_segment(x for x in items if x[0].value not in gathered)
+        # What a split embedding gives is summed, and so kept, in the table's wider type.
+        sums = (x for x in self.layouts.collectives if x.kind == "all_reduce" and not x.backward)
+        wider = self._whole(x for x in sums if x.op.name == "gather")
+        return np.asarray(own + self.gathered + wider)
+
+    @functools.cached_property
+    def gathered(self) -> Array:
+        """For each segment, the `Amount` that its split matmuls gather in the forward pass."""
+        return self._whole(self._gathers)
+
+    @functools.cached_property
+    def moved(self) -> Array:
+        """For each segment, the `Amount` that its layer's backward pass gathers or sums.
+
+        XLA starts those collectives early and ends them late, so all are live at once.
+        """
+        backward = (x for x in self.layouts.collectives if x.backward)
+        return self._load.segments.by_layer(self._whole(backward))
+
+    def _whole(self, collectives: Iterable[Collective]) -> Array:
+        """The operands or results of collectives over `tensor`, whichever are larger."""
+        found = np.zeros((self._segments, 2))
+        for kind, value, op, _ in collectives:
+            span, _ = self._place(op, value)
+            parts = self._blocks(value) * (self._tensor / 2 if kind == "all_to_all" else 1)
+            found[span.start : span.stop, int(self._load.row_dim(value) is not None)] += (
+                value.nbytes / parts
+            )
+        return found.T
 
     @functools.cached_property
     def early_gradients(self) -> Array:
@@ -118,12 +150,10 @@ class Share:
     def surplus(self) -> Array:
         return self._by_segment(self._load.surplus)
 
-    def _by_segment(
-        self, items: Iterable[tuple[Residual, range]], gathered: Collection[Value] = ()
-    ) -> Array:
+    def _by_segment(self, items: Iterable[tuple[Residual, range]]) -> Array:
         found = np.zeros((self._segments, 2))
         for item, span in items:
-            copies = item.copies / len(span) * (self._tensor if item.value in gathered else 1)
+            copies = item.copies / len(span)
             copies *= KEPT if item.ops[1:] and any(x.name == EXPERTS for x in item.ops[:-1]) else 1
             found[span.start : span.stop] += np.multiply(self.nbytes([item.value]), copies)
         return found.T
@@ -173,12 +203,8 @@ class Share:
     def _collectives(self, remat: str, axis: str, degree: int) -> Table:
         """Columns: the index in `COLLECTIVES`, and the `Amount` of the whole value's bytes."""
         rows = []
-        places = {work.op: work for work in self._load.works}
-        places |= {work.within: work for work in self._load.works if work.within}
         for (kind, value, op, backward), times_bytes in self._transfers(axis, degree):
-            work = places.get(op) or self._neighbours.get(value)
-            span = work.span if work else self._load.chain.made.get(value, range(1))
-            times = work.times if work else 1 / len(span)
+            span, times = self._place(op, value)
             nbytes = value.nbytes * times_bytes
             size = (nbytes, 0) if self._load.row_dim(value) is None else (0, nbytes)
             columns = (COLLECTIVES.index(kind), *size)
@@ -200,6 +226,18 @@ class Share:
         return (
             (x, part / (self._tensor if x.value in self.layouts.split else 1)) for x, part in found
         )
+
+    def _place(self, op: Op, value: Value) -> tuple[range, float]:
+        """The segments that run an operation's collective, and how often each does."""
+        if work := self._works.get(op) or self._neighbours.get(value):
+            return work.span, work.times
+        span = self._load.chain.made.get(value, range(1))
+        return span, 1 / len(span)
+
+    @functools.cached_property
+    def _works(self) -> dict[Op, Work]:
+        own = {work.op: work for work in self._load.works}
+        return own | {work.within: work for work in self._load.works if work.within}
 
     @functools.cached_property
     def _neighbours(self) -> dict[Value, Work]:
