@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual lint bench bench-long bench-mixture bench-lora
+.PHONY: help demo test test-quick test-compile test-gpu test-install test-hub test-manual test-s3 lint bench bench-long bench-mixture bench-lora
 
 help:
 	@echo 'make demo          train a small GPT on two processes, and sample from it'
@@ -16,6 +16,7 @@ help:
 	@echo 'make test-install  train outside the checkout, from a wheel and from a git URL'
 	@echo 'make test-hub      models against transformers; downloads PyTorch and four models'
 	@echo 'make test-manual   every shell command of the manual, in a fresh clone'
+	@echo 'make test-s3       buckets, on MinIO; installs that with micromamba if it is not on PATH'
 	@echo 'make lint          ruff, mypy and import-linter'
 	@echo 'make bench         step times beside plain JAX and PyTorch; ARGS=--help for options'
 	@echo 'make bench-long    a Llama on 4,096 tokens beside transformers'
@@ -51,6 +52,9 @@ test-hub:
 test-manual: $(VENV)/.has-tools
 	$(BIN)/python -m pytest tests_manual $(ARGS)
 
+test-s3: $(VENV)/.has-tools $(if $(shell command -v minio),,$(VENV)-s3/bin/minio)
+	PATH="$$PATH:$(abspath $(VENV)-s3/bin)" $(BIN)/python -m pytest tests_s3 $(ARGS)
+
 lint: $(VENV)/.has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -76,6 +80,9 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'Meshwright needs Python 3.11 or newer. Name one: make PYTHON=python3.12' >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)-s3/bin/minio:
+	micromamba create --quiet --yes --prefix $(abspath $(VENV)-s3) --channel conda-forge minio-server
 
 $(VENV)/.has-package: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .

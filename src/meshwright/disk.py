@@ -2,12 +2,11 @@
 
 import contextlib
 import os
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
-
-from meshwright.errors import Error
 
 
 @contextlib.contextmanager
@@ -30,15 +29,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Replace a file with UTF-8 text, making its folder if need be."""
-    try:
-        with replacing(Path(path).expanduser()) as stream:
-            stream.write(text.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise Error(
-            f"Cannot write '{path}': {error.strerror}. Choose a file that can be written."
-        ) from None
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, would survive a loss of power."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """Wait until no other process is in a block with this file, which is made if need be."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def cache_folder() -> Path:

@@ -76,3 +76,43 @@ def test_initialize_caches_quick_compilations_unless_the_user_chose(chosen, expe
         assert jax.config.values[name] == expected
     finally:
         jax.config.update(name, before)
+
+
+CACHING = """
+import sys, threading, warnings, jax, numpy as np, optax, meshwright as mw
+from meshwright.distributed import compilation
+
+mw.initialize(cpu_devices=1)
+enabled = lambda: jax.config.values["jax_enable_compilation_cache"]
+seen = [enabled()]
+jax.default_backend, backend = lambda: "gpu", jax.default_backend
+for name in ("shared", f"own-{jax.process_index()}"):
+    jax.config.update("jax_compilation_cache_dir", f"{sys.argv[1]}/{name}")
+    compilation.resume_cache_if_shared()
+    seen.append(enabled())
+jax.default_backend = backend
+
+batch = np.ones((2, 2), np.float32)
+task = mw.Task(lambda: {"w": batch}, lambda m, x: (x @ m["w"]).mean(), optax.sgd(1.0), batch)
+trainer = mw.Trainer(task, mw.Plan(data=2))
+
+def asking():
+    while True:
+        yield np.asarray(trainer.model()["w"])
+
+try:
+    trainer.fit(asking(), 4, progress=False)
+except mw.Error as error:
+    seen.append("pass prefetch=0" in str(error))
+trainer.fit(asking(), 4, progress=False, prefetch=0)
+print(seen, trainer.steps)
+"""
+
+
+@pytest.mark.slow
+def test_hosts_use_no_cache_but_a_shared_one_and_launch_only_from_the_main_thread(tmp_path):
+    (tmp_path / "job.py").write_text(CACHING)
+    done = commands.run("launch", "-n", 2, tmp_path / "job.py", tmp_path)
+    assert done.stdout.count("[False, True, False, True] 4") == 2, done.stderr
+    assert done.stderr.count("The compilation cache is off") == 1
+    assert not list(tmp_path.glob("*/.shared-*"))

@@ -130,3 +130,15 @@ def test_processes_measure_together_and_get_the_same_figures(tmp_path):
     # Wide enough for any machine and load, and too narrow for a probe that XLA optimised away.
     assert all(1e7 < rate < 1e14 for _, rate in found["products"])
     assert 1e6 < found["memory_bandwidth"] < 1e13
+
+
+@pytest.mark.parametrize("speedup", [1, 1000])
+def test_a_probe_lasts_until_starting_it_no_longer_counts(monkeypatch, speedup):
+    """On a stand-in clock, a program takes 1 ms to start and a repeat 1 ms / `speedup`."""
+    counts = []
+    monkeypatch.setattr(jax, "jit", lambda *_, **__: lambda x, y, count: counts.append(count))
+    monkeypatch.setattr(probes, "_best", lambda run, x: run(x) or 1e-3 * (1 + counts[-1] / speedup))
+    mesh = mw.mesh(2, network=1, link=2)
+    assert probes._seconds(mesh, None, (1,), "float32", 2) == pytest.approx(
+        1e-3 / speedup, rel=0.12
+    )

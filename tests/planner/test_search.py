@@ -233,3 +233,21 @@ def test_the_smallest_cluster_that_would_do_does():
 def test_pins_that_do_not_fit_name_a_plan_that_does():
     with pytest.raises(mw.Error, match=r"(?s)agrees with the pins.*With fewer pins it fits: data="):
         mw.plan(medium(), a100(8, 4), data=8, shard="none")
+
+
+def test_no_stages_are_offered_that_would_share_part_of_a_host():
+    from meshwright.hardware.targets import Target
+    from meshwright.planner.choices import spaces
+    from meshwright.planner.estimate.workload import Workload
+    from meshwright.task import traced
+
+    def loss(model, x):
+        for weight in model:
+            x = jnp.tanh(x @ weight)
+        return x.mean()
+
+    task = mw.Task(lambda: [jnp.eye(4)] * 8, loss, optax.sgd(1.0), mw.Spec((48, 4), "float32"))
+    cluster = mw.Cluster("h100", 24)
+    load = Workload(traced(task), Target.of_cluster(cluster), True)
+    offered = {x[3] for space in spaces(load, {}, cluster, 24, 8) for x in space.degrees()}
+    assert offered == {1, 3, 6}

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -148,3 +150,23 @@ def test_a_warm_start_from_adapters_loses_none_of_their_training(tmp_path):
     close(second.evaluate(BATCH).loss, first.evaluate(BATCH).loss)
     with pytest.raises(mw.Error, match="alpha=4"):
         trainer_of(mw.lora(small(), 1)).restore(tmp_path, only=".*lora.*")
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_data_that_run_on_the_mesh_are_read_and_placed_by_the_main_thread(on_mesh, monkeypatch):
+    trainer, threads = trainer_of(small()), set()
+    place = type(trainer._job.engine).place
+
+    def noting(*given):
+        threads.add(threading.current_thread())
+        return place(*given)
+
+    def batches():
+        everywhere = jax.NamedSharding(mw.mesh(), jax.P())
+        for _ in range(4):
+            threads.add(threading.current_thread())
+            yield jax.device_put(BATCH, everywhere) if on_mesh else BATCH
+
+    monkeypatch.setattr(type(trainer._job.engine), "place", noting)
+    trainer.fit(batches(), progress=False)
+    assert (threads == {threading.current_thread()}) == on_mesh

@@ -11,7 +11,7 @@ from meshwright import __version__
 from meshwright.cli import analyze, export, launch, plan, train, verify
 from meshwright.cli.options import TAKES_FILES
 from meshwright.distributed import membership
-from meshwright.distributed.worker import Failure
+from meshwright.distributed.failure import Failure
 from meshwright.errors import Error
 
 __all__: list[str] = []

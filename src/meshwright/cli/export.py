@@ -10,6 +10,8 @@ import typer
 import meshwright as mw
 from meshwright.cli import options, output
 from meshwright.errors import Error, listing
+from meshwright.storage import mirror
+from meshwright.storage.places import Place, locate
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace another model or adapter in the folder.")
@@ -20,12 +22,12 @@ Overwrite = Annotated[
 class Exports:
     """The folders for the merged model and for its adapters, and the run's other outputs."""
 
-    model: Path | None
-    adapter: Path | None
+    model: Place | None
+    adapter: Place | None
     overwrite: bool
-    others: Sequence[Path] = ()
+    others: Sequence[Place] = ()
 
-    def _beside(self, folder: Path) -> list[Path]:
+    def _beside(self, folder: Place) -> list[Place]:
         return [x for x in (self.model, self.adapter) if x and x != folder] + list(self.others)
 
     def check(self, name: str, task: "mw.Task") -> None:
@@ -45,7 +47,8 @@ class Exports:
         if self.model and self.adapter and self.model.resolve() == self.adapter.resolve():
             raise Error("transformers would add the adapters to the merged model. Use two folders.")
         source = getattr(traced(task).outline, "source", None)
-        if self.model and self.adapter and source and source.folder == self.model.resolve():
+        replaces = source and self.model and source.folder == mirror.path_of(self.model).resolve()
+        if self.adapter and replaces:
             raise Error(
                 "--export would replace the model that the adapters need. Use a new folder."
             )
@@ -104,7 +107,7 @@ def export(
             f"The model's tokenizer and settings are no longer in '{origin.folder}'. Name the "
             "model or a folder that has them, with --tokenizer."
         )
-    model, adapters = (None, folder) if adapter else (folder, None)
+    model, adapters = (None, locate(folder)) if adapter else (locate(folder), None)
     with output.opened(False) as out:
-        for line in Exports(model, adapters, overwrite, [Path(run)]).write(stored):
+        for line in Exports(model, adapters, overwrite, [locate(run)]).write(stored):
             out.say(f"Step {checkpoint.record.step}: {line}")

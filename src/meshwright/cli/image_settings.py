@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from meshwright import disk
 from meshwright.data.preparation import (
     FILTERS,
     IMAGENET_CROP,
@@ -20,6 +19,7 @@ from meshwright.data.preparation import (
 from meshwright.errors import Error, listing
 from meshwright.limits import LARGEST_IMAGE
 from meshwright.models.hub import files
+from meshwright.storage import places
 
 Settings = dict[str, Any]
 
@@ -101,7 +101,7 @@ def write(classes: Sequence[str], processor: Settings, folder: Path) -> None:
     if _OUTER_KEY in (outer := _optional(folder / _OUTER_FILE)):
         written[_OUTER_FILE] = outer | {_OUTER_KEY: processor}
     for name, content in written.items():
-        disk.write_text(folder / name, json.dumps(content, indent=2) + "\n")
+        places.write_text(folder / name, json.dumps(content, indent=2) + "\n")
 
 
 def _optional(path: Path) -> Settings:

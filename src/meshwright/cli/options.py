@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from meshwright.errors import Error, listing
+from meshwright.storage.places import locate
 
 TargetName = Annotated[
     str,
@@ -44,6 +45,7 @@ def named_folder(text: str) -> Path:
     # An unset variable of the shell gives an empty text, which `Path` takes for the current folder.
     if not text:
         raise typer.BadParameter("it is empty. Name a folder.")
+    locate(text)  # As a `Path`, an address that cannot be opened would pass for a folder's name.
     return Path(text)
 
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 import meshwright as mw
-from meshwright import disk
 from meshwright.cli import isolation, options, output, quotes, quotes_page, targets
 from meshwright.cli.clusters import clusters
 from meshwright.cli.flags import Given
@@ -16,6 +15,7 @@ from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.quotes import Quote, Run
 from meshwright.cli.recipe import MAX, Recipe, Target, with_shape_or_max
 from meshwright.errors import Error
+from meshwright.storage import places
 from meshwright.text import html
 from meshwright.text.figures import human_bytes
 from meshwright.text.terminal import Table, printable, wrapped
@@ -139,7 +139,7 @@ def _compare(out: output.Output, name: str, found: Sequence[Quote], page: Path |
             if x.plan
         ]
         elements = [*quotes_page.body(found), *plans, *html.notes(notes)]
-        disk.write_text(page, html.page(subject, elements))
+        places.write_text(page, html.page(subject, elements))
     out.record(**quotes.to_json(found, plans=True))
 
 
@@ -158,7 +158,7 @@ def _explain(
     def write(more: Sequence[Table] = ()) -> None:
         if page is not None:
             elements = [*quotes_page.body([quote]) * priced, *body(found.report, cluster.memory)]
-            disk.write_text(page, html.page(subject, [*elements, *map(html.titled, more)]))
+            places.write_text(page, html.page(subject, [*elements, *map(html.titled, more)]))
 
     assert quote.plan is not None
     found, cluster, subject = quote.plan, quote.cluster, _subject(name, [quote])

@@ -150,10 +150,10 @@ class Target:
 
     def plan(self, pins: Pins, cluster: "mw.Cluster | None" = None) -> "mw.Plan":
         """The plan for the target's own pins and the command line's."""
+        from meshwright.planner.shortage import ShortageError
+
         try:
             return mw.plan(self.task, cluster, **(self.pins | pins))
-        except Error as error:
-            if "fits in memory" not in str(error):
-                raise
+        except ShortageError as error:
             hint = "As flags, data=N is --data-parallel N, and the others have their own names."
             raise Error(f"{error}\n{hint}") from None

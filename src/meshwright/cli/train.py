@@ -17,6 +17,7 @@ from meshwright.cli.pins import Pins, with_pins
 from meshwright.cli.recipe import Recipe, Target, with_learning, with_shape
 from meshwright.distributed import launcher, membership
 from meshwright.errors import Error, listing
+from meshwright.storage.places import locate
 
 Record = dict[str, Any]
 
@@ -89,10 +90,14 @@ def train(
         if target.data is None:
             raise Error(f"'{name}' defines no `data`. Add an iterable of batches by that name.")
         found = target.data()
-        beside = [path for path in (checkpoints, metrics_file, tensorboard, profile) if path]
+        beside = [
+            locate(path) for path in (checkpoints, metrics_file, tensorboard, profile) if path
+        ]
         if eval_every and found.held_out is None:
             raise Error(f"--eval-every needs batches to evaluate. Define `eval_data` in '{name}'.")
-        exports = Exports(export, export_adapter, overwrite, beside)
+        exports = Exports(
+            export and locate(export), export_adapter and locate(export_adapter), overwrite, beside
+        )
         exports.check(name, target.task)
         plan = _saved_plan(plan_file, name, target) if plan_file else target.plan(pins)
         out.say(plan)

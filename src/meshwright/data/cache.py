@@ -1,11 +1,9 @@
 """Tokens on disk: made once for each list of files, and read through a memory map."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from meshwright import disk
 from meshwright.data.files import DataFile
 from meshwright.data.folders import unreadable
 from meshwright.data.order import digest
+from meshwright.distributed import watchdog
 from meshwright.errors import Error
 
 Runs = Callable[[Sequence[DataFile], Path], Iterator[np.ndarray]]
@@ -37,6 +36,7 @@ class Tokens:
     encodings: Sequence[str | None] = ()
 
 
+@watchdog.excused()
 def cached_tokens(
     paths: Sequence[Path], identity: Sequence[str], dtype: np.dtype[Any], runs: Runs
 ) -> Tokens:
@@ -50,7 +50,7 @@ def cached_tokens(
     if (tokens := _mapped(file, dtype)) is not None:
         return tokens
     try:
-        with _locked(folder):
+        with disk.locked(folder / _LOCK):
             if (tokens := _mapped(file, dtype)) is None:
                 # These are the tokens of the files before an edit, or of a run that was killed.
                 for stale in set(folder.iterdir()) - {folder / _LOCK}:
@@ -107,14 +107,3 @@ def _state(path: Path) -> list[object]:
 
 def _key(parts: list[object]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

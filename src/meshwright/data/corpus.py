@@ -11,12 +11,16 @@ from meshwright.data.files import DataFile
 from meshwright.data.folders import Skipped, files_under, unreadable
 from meshwright.data.formats import JSON_LINES, RECORDS, TEXT, ending
 from meshwright.data.records import NoField, is_one_object
+from meshwright.distributed import watchdog
 from meshwright.errors import Error, listing
+from meshwright.storage import mirror
+from meshwright.storage.places import locate
 
 _ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.]\w+)?\.\w+", re.I)
 _SPLIT = re.compile(r"(\w+[-_.])?(train|valid|validation|val|dev|test)([-_.]?\d.*)?\.te?xt", re.I)
 
 
+@watchdog.excused()
 def data_files(files: File | Iterable[File], field: str) -> tuple[list[Path], Skipped]:
     """The files to read, with each folder's in its place, and what the folders hold besides."""
     named = [files] if isinstance(files, str | os.PathLike) else list(files)
@@ -24,7 +28,7 @@ def data_files(files: File | Iterable[File], field: str) -> tuple[list[Path], Sk
         raise Error("The list of data files is empty. Name at least one text file.")
     found: list[Path] = []
     skipped: Skipped = {}
-    for path in (Path(name).expanduser() for name in named):
+    for path in (mirror.local(locate(name)) for name in named):
         if path.is_dir():
             read, left = _in_folder(path, field)
             found += read

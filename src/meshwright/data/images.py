@@ -15,8 +15,11 @@ from meshwright.data.documents import File
 from meshwright.data.folders import Skipped, entries, files_under, skipped_lines, unreadable
 from meshwright.data.order import Batches, Column, Examples, Split, check_share, digest, held_count
 from meshwright.data.preparation import Preparation, central_square
+from meshwright.distributed import watchdog
 from meshwright.errors import Error, listing
 from meshwright.limits import LARGEST_IMAGE, MOST_ROWS, within
+from meshwright.storage import mirror
+from meshwright.storage.places import locate
 
 _ENDINGS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"}
 _ENDINGS |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
@@ -63,12 +66,15 @@ def image_batches(
     return image_split(image_folder(folder), preparation, held_out).batches(rows, seed, evaluation)
 
 
+@watchdog.excused()
 def image_folder(folder: File) -> ImageFolder:
     """What a folder of classes holds, once it is known to be one."""
-    inside = entries(Path(folder).expanduser())
+    inside = entries(mirror.local(locate(folder)))
     found = {path: list(files_under(path)) for path, is_folder in inside if is_folder}
     images = {path: [x for x in files if _is_image(x)] for path, files in found.items()}
-    wanted = f"Give each class a folder, such as '{Path(folder, 'cats')}', with its images in it."
+    wanted = (
+        f"Give each class a folder, such as '{locate(folder) / 'cats'}', with its images in it."
+    )
     loose = [path for path, is_folder in inside if not is_folder]
     if names := [path.name for path in loose if path.suffix.lower() in _ENDINGS | _UNREAD]:
         raise Error(f"The images {listing(names)} in '{folder}' have no class. {wanted}")

@@ -14,6 +14,7 @@ import numpy as np
 from meshwright.data.documents import Document, File
 from meshwright.errors import Error
 from meshwright.models.hub import download, files
+from meshwright.storage.places import locate
 
 BYTE_VOCABULARY = 256
 
@@ -59,8 +60,10 @@ def tokenizer_folder(name: File) -> Path:
     """The folder with a model's tokenizer. Of a model on the Hub, no weights are fetched."""
     if download.on_hub(name):
         return download.fetch(str(name), [files.CONFIG, *files.FETCHED])
-    path = Path(name).expanduser()
-    return path.parent if path.name == _FILE else path
+    path = locate(name)
+    return download.local(
+        path.parent if path.name == _FILE else path, [files.CONFIG, *files.FETCHED]
+    )
 
 
 def load_tokenizer(name: File | None) -> Tokenizer:

@@ -15,12 +15,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from meshwright.distributed import watchdog
 from meshwright.errors import Error
 from meshwright.sharding.placement import gathered
 
 # Most messages fit in this, and take one collective.
 _SHORT_BYTES = 128
 _HEADER_BYTES = 4
+_BARRIER_MILLISECONDS = 2 * 3600 * 1000
 
 
 def exchange(value: Any) -> list[Any]:
@@ -28,6 +30,7 @@ def exchange(value: Any) -> list[Any]:
     return post(value)()
 
 
+@watchdog.watching()
 def post(value: Any) -> Callable[[], list[Any]]:
     """Start an `exchange`. It queues on the devices, and the function returned waits for it."""
     if jax.process_count() == 1:
@@ -36,6 +39,7 @@ def post(value: Any) -> Callable[[], list[Any]]:
     message = len(text).to_bytes(_HEADER_BYTES) + text
     short = _gather(message, _SHORT_BYTES)
 
+    @watchdog.watching()
     def receive() -> list[Any]:
         rows = _rows(short)
         ends = [_HEADER_BYTES + int.from_bytes(row[:_HEADER_BYTES]) for row in rows]
@@ -53,15 +57,24 @@ def from_first(value: Any) -> Any:
 
 @contextlib.contextmanager
 def together(kind: type[Error] = Error) -> Iterator[None]:
-    """If the block raises `kind` on any process, raise it on all."""
+    """If the block raises `Error` on any process, raise it on all: as `kind`, if it is one."""
     failure = None
     try:
         yield
-    except kind as error:
+    except Error as error:
         failure = error
-    messages = list(filter(None, exchange(failure and str(failure))))
-    if messages:  # The first process may only have noticed that another failed.
-        raise failure if failure and str(failure) == messages[-1] else kind(messages[-1])
+    own = failure and [str(failure), isinstance(failure, kind)]
+    # The first process may only have noticed that another failed.
+    for told in list(filter(None, exchange(own)))[-1:]:
+        raise failure if failure and told == own else (kind if told[1] else Error)(told[0])
+
+
+def barrier(name: str) -> None:
+    """Wait for every process. It uses no device, so any thread may call it."""
+    if jax.process_count() > 1:
+        from orbax.checkpoint import multihost  # JAX has no public way to its coordinator.
+
+        multihost.get_barrier_sync_fn()(key=name, timeout_ms=_BARRIER_MILLISECONDS)
 
 
 def require_same(facts: Mapping[str, object], advice: str) -> None:

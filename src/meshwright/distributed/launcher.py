@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from meshwright.distributed import cores, worker
+from meshwright.distributed.failure import BAD_INPUT, Failure
 from meshwright.distributed.hosts import Hosts
-from meshwright.distributed.membership import HEARTBEAT_SECONDS, Member
+from meshwright.distributed.membership import Member, heartbeat_seconds
 from meshwright.distributed.signals import stop_requests
-from meshwright.distributed.worker import BAD_INPUT, Failure
 from meshwright.errors import Error, whole_number
 
 _POLL_SECONDS = 0.02
@@ -46,6 +46,8 @@ def launch(
         raise Error("Starting several processes needs Linux or macOS. Use one process, or WSL.")
     processes, hosts = whole_number("processes", processes), hosts or Hosts()
     restarts = whole_number("restarts", restarts, least=0)
+    # By then the other hosts have given up too, and no new process meets an old one.
+    pause = (heartbeat_seconds() + 2) * (hosts.count > 1)
     with contextlib.suppress(KeyboardInterrupt), stop_requests() as requests:
         for attempt in itertools.count(1):
             if (failure := _attempt(program, processes, hosts, requests)) is None:
@@ -53,9 +55,9 @@ def launch(
             _show(failure)
             if failure.final or attempt > restarts:
                 return failure.status
-            print(f"Starting again ({attempt} of {restarts}).", file=sys.stderr)
-            # By then the other hosts have given up too, and no new process meets an old one.
-            resume = time.monotonic() + (HEARTBEAT_SECONDS + 2 if hosts.count > 1 else 0)
+            when = f" in {pause} s, once the other hosts have ended" if pause else ""
+            print(f"Starting again ({attempt} of {restarts}){when}.", file=sys.stderr)
+            resume = time.monotonic() + pause
             while not requests and time.monotonic() < resume:
                 time.sleep(_POLL_SECONDS)
             if requests:
@@ -77,6 +79,7 @@ def members(count: int, hosts: Hosts, folder: Path) -> list[Member]:
             hosts=hosts.count,
             address=address,
             saving=str(folder / f"{i}.saving"),
+            report=str(folder / f"{i}.json"),
         )
         for i in range(count)
     ]
@@ -86,7 +89,10 @@ def members(count: int, hosts: Hosts, folder: Path) -> list[Member]:
 class _Worker:
     member: Member
     process: subprocess.Popen[bytes]
-    report: Path
+
+    @property
+    def report(self) -> Path:
+        return Path(self.member.report or "")
 
     @property
     def ended(self) -> bool:
@@ -100,10 +106,11 @@ class _Worker:
 def _attempt(
     program: Sequence[str], processes: int, hosts: Hosts, requests: Sequence[int]
 ) -> Failure | None:
-    with tempfile.TemporaryDirectory(prefix="meshwright-") as name:
-        folder = Path(name)
-        with _started(program, members(processes, hosts, folder), folder) as (guard, workers):
-            return _supervise(guard, workers, requests)
+    with (
+        tempfile.TemporaryDirectory(prefix="meshwright-") as name,
+        _started(program, members(processes, hosts, Path(name))) as (guard, workers),
+    ):
+        return _supervise(guard, workers, requests)
 
 
 def _show(failure: Failure) -> None:
@@ -116,7 +123,7 @@ def _show(failure: Failure) -> None:
 
 @contextlib.contextmanager
 def _started(
-    program: Sequence[str], job: Sequence[Member], folder: Path
+    program: Sequence[str], job: Sequence[Member]
 ) -> Iterator[tuple[subprocess.Popen[bytes], list[_Worker]]]:
     workers: list[_Worker] = []
     with subprocess.Popen(
@@ -124,15 +131,14 @@ def _started(
     ) as guard:
         try:
             for member in job:
-                report = folder / f"{member.index}.json"
                 # -P keeps the working folder off the import path, as `python script.py` does.
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", worker.__name__, str(report), *program],
+                    [sys.executable, "-P", "-m", worker.__name__, *program],
                     env=os.environ | member.environment(),
                     stdin=subprocess.DEVNULL,
                     process_group=guard.pid,
                 )
-                workers.append(_Worker(member, process, report))
+                workers.append(_Worker(member, process))
             yield guard, workers
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):

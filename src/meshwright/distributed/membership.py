@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from meshwright.environment import seconds_from
+
 LOOPBACK = "127.0.0.1"
-# How long a host may be silent before the others give it up. JAX's own choice is 100.
-HEARTBEAT_SECONDS = 8
+HEARTBEAT = "MESHWRIGHT_HEARTBEAT"
 _VARIABLE = "MESHWRIGHT_MEMBER"
 
 
@@ -27,10 +29,17 @@ class Member:
     """The IP at which the others reach this process."""
     saving: str | None = None
     """A file that exists while the process would save, and so needs time, if asked to stop."""
+    report: str | None = None
+    """The file in which the launcher looks for this process's `Failure`."""
 
     def environment(self) -> dict[str, str]:
         """The variables under which a new process finds itself to be this member."""
         return {_VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+def heartbeat_seconds() -> int:
+    """How long a process may be silent before the others give it up. The default is JAX's."""
+    return max(math.ceil(seconds_from(HEARTBEAT, 100)), 1)
 
 
 @functools.cache

@@ -1,22 +1,34 @@
 """`mw.initialize`: joining a job with `jax.distributed`, and setting up the backend first."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import signal
-import socket
 import sys
 import warnings
 from typing import Any
 
 import jax
 
-from meshwright.distributed import hosts, membership, schedulers, tuning
+from meshwright.distributed import (
+    accelerators,
+    compilation,
+    hosts,
+    membership,
+    schedulers,
+    transfers,
+    tuning,
+    watchdog,
+)
 from meshwright.errors import Error, whole_number
 from meshwright.hardware import cuda_plugin, gpu_memory
 
-_JAX_CACHES_FROM = 1.0
+# How much later than the first the last host may start, besides the wait before a restart.
+_MEETING_SECONDS = 300
+
+_joined = False
 
 
 def initialize(cpu_devices: int | None = None) -> None:
@@ -28,7 +40,7 @@ def initialize(cpu_devices: int | None = None) -> None:
     if cpu_devices is not None:
         cpu_devices = whole_number("cpu_devices", cpu_devices)
         _simulate_devices(cpu_devices)
-    _cache_every_program()
+    compilation.cache_every_program()
     member = membership.current()
     scheduler = None if member or jax.distributed.is_initialized() else schedulers.find(os.environ)
     alone = not (member or scheduler or jax.distributed.is_initialized())
@@ -44,6 +56,8 @@ def initialize(cpu_devices: int | None = None) -> None:
         join(member)
     elif scheduler:
         _join_scheduled(scheduler)
+    elif jax.distributed.is_initialized() and not _joined:
+        _adopt()
 
 
 def join(member: membership.Member) -> None:
@@ -56,25 +70,30 @@ def join(member: membership.Member) -> None:
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, first_host]))  # noqa: SIM112
     jax.config.update("jax_check_proxy_envs", False)
     here = member.count // member.hosts
-    # On one host the launcher sees a death at once, and a heartbeat could only raise false alarms.
-    watch = {"heartbeat_timeout_seconds": membership.HEARTBEAT_SECONDS} if member.hosts > 1 else {}
     _connect(
+        accelerators.Neighbours(member.index % here, here),
         coordinator_address=member.coordinator,
         coordinator_bind_address=member.coordinator,
         num_processes=member.count,
         process_id=member.index,
-        local_device_ids=[member.index % here] if here > 1 else None,
         cluster_detection_method="deactivate",
-        **watch,
     )
-    _listen_on(member.address)
+    _prepare(member.address, several=member.count > 1)
+
+
+def _adopt() -> None:
+    """Prepare as far as is still possible in a job that the user has joined."""
+    address = None
+    with contextlib.suppress(Error):  # Only a pipeline on some backends needs it, and then says so.
+        address = hosts.own_address()
+    _prepare(address, several=True)
 
 
 def _join_scheduled(scheduler: schedulers.Scheduler) -> None:
-    address = hosts.own_address() if _will_run_on_cpu() else None
-    _connect(cluster_detection_method=scheduler.method)
-    if address:
-        _listen_on(address)
+    if _will_run_on_cpu():
+        hosts.own_address()  # Collectives need it, and the others should not be kept waiting.
+    _connect(scheduler.neighbours(os.environ), cluster_detection_method=scheduler.method)
+    _adopt()
     show = sys.excepthook
 
     def show_and_leave(*error: Any) -> None:
@@ -87,13 +106,14 @@ def _join_scheduled(scheduler: schedulers.Scheduler) -> None:
     sys.excepthook = show_and_leave
 
 
-def _connect(**arguments: Any) -> None:
+def _connect(neighbours: accelerators.Neighbours | None, **arguments: Any) -> None:
     # That service swallows SIGTERM. Without it the signal ends a process, or makes `fit` save.
     jax.config.update("jax_enable_preemption_service", False)
-    if _will_run_on_cpu() and arguments.get("num_processes") != 1:
-        # Only the first process finds its programs in the cache, which so saves no time. In JAX
-        # 0.12 a step that is loaded on one process and compiled on another then deadlocks.
-        jax.config.update("jax_enable_compilation_cache", False)
+    if neighbours:
+        with contextlib.suppress(Error) if _will_run_on_cpu() else contextlib.nullcontext():
+            arguments["local_device_ids"] = accelerators.own_gpus(neighbours)
+    heartbeat = arguments["heartbeat_timeout_seconds"] = membership.heartbeat_seconds()
+    arguments["initialization_timeout"] = _MEETING_SECONDS + heartbeat
     try:
         jax.distributed.initialize(**arguments)
     except RuntimeError as error:
@@ -105,27 +125,19 @@ def _connect(**arguments: Any) -> None:
         ) from None
 
 
-def _listen_on(address: str) -> None:
-    """JAX reads both settings when its backend starts."""
-    _bind_collectives(address)
-    if _will_run_on_cpu():
-        accept_transfers(address)
-
-
-def accept_transfers(host: str) -> None:
-    """Let `jax.device_put` cross processes on CPU, as pipelines need, by listening on `host`."""
-    with socket.socket() as probe:  # JAX publishes the address as given, so it needs a real port.
-        probe.bind((host, 0))
-        port = probe.getsockname()[1]
-    jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")
-    jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")
-
-
-def _cache_every_program() -> None:
-    """JAX leaves out of its cache what compiles within a second, as most of a pipeline does."""
-    name = "jax_persistent_cache_min_compile_time_secs"
-    if jax.config.values[name] == _JAX_CACHES_FROM and name.upper() not in os.environ:
-        jax.config.update(name, 0)
+def _prepare(address: str | None, several: bool) -> None:
+    """JAX reads most of this as its backend starts."""
+    global _joined
+    _joined, on_cpu = True, _will_run_on_cpu()
+    if address:
+        _bind_collectives(address)
+        with contextlib.suppress(OSError):  # The host's name may stand for no address of its own.
+            transfers.accept(address, on_cpu)
+    if several:
+        compilation.suspend_cache()
+    if several and not on_cpu:
+        compilation.tune_alone()
+    watchdog.enable(several)
 
 
 def _simulate_devices(count: int) -> None:

@@ -6,8 +6,10 @@ part of a job and may query the Kubernetes API or a cloud's metadata server to f
 
 import dataclasses
 import importlib.util
+import re
 from collections.abc import Callable, Mapping
 
+from meshwright.distributed.accelerators import Neighbours
 from meshwright.errors import Error
 
 Environment = Mapping[str, str]
@@ -21,11 +23,38 @@ class Scheduler:
     started: Callable[[Environment], bool]
     method: str | None = None
     package: str | None = None
+    neighbours: Callable[[Environment], Neighbours | None] = lambda _: None
+    """The processes on this host, if the scheduler may start several and says how many."""
+
+
+def _number(environment: Environment, *names: str) -> int | None:
+    text = next((environment[name] for name in names if name in environment), "")
+    return int(text) if text.isdecimal() else None
 
 
 def _several(environment: Environment, *counts: str) -> bool:
-    count = next((environment[name] for name in counts if name in environment), "")
-    return count.isdecimal() and int(count) > 1
+    return (_number(environment, *counts) or 0) > 1
+
+
+def _ranks(environment: Environment) -> Neighbours | None:
+    index, count = (_number(environment, f"OMPI_COMM_WORLD_LOCAL_{x}") for x in ("RANK", "SIZE"))
+    return Neighbours(index, count, scheduled=True) if count and index is not None else None
+
+
+def _tasks(environment: Environment) -> Neighbours | None:
+    # Such as "2(x3),1": two tasks on each of three nodes, and one on the last.
+    listed = environment.get("SLURM_STEP_TASKS_PER_NODE", environment.get("SLURM_TASKS_PER_NODE"))
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or "")
+    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    node, index = _number(environment, "SLURM_NODEID") or 0, _number(environment, "SLURM_LOCALID")
+    count = counts[node] if node < len(counts) else _number(environment, "SLURM_NTASKS_PER_NODE")
+    if not count or index is None:
+        return None
+    # `--gpus-per-task=[type:]N` binds, and so do `--gpu-bind` and `--tres-bind`.
+    binding = environment.get("SLURM_GPU_BIND", "") + environment.get("SLURM_TRES_BIND", "")
+    given = re.findall(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))
+    given += re.findall(r"per_task:(\d+)", binding) + ["1"] * len(re.findall("single|map", binding))
+    return Neighbours(index, count, int(given[0]) if given else None, scheduled=True)
 
 
 def _mpirun(environment: Environment) -> bool:
@@ -53,9 +82,11 @@ def _indexed_job(environment: Environment) -> bool:
 
 # In the order in which JAX tries them, as one may run inside another.
 _SCHEDULERS = (
-    Scheduler("Open MPI 4", lambda e: _mpirun(e) and "OMPI_MCA_orte_hnp_uri" in e, "ompi"),
-    Scheduler("Open MPI 5", _mpirun, "mpi4py", "mpi4py"),
-    Scheduler("SLURM", _srun, "slurm"),
+    Scheduler(
+        "Open MPI 4", lambda e: _mpirun(e) and "OMPI_MCA_orte_hnp_uri" in e, "ompi", None, _ranks
+    ),
+    Scheduler("Open MPI 5", _mpirun, "mpi4py", "mpi4py", _ranks),
+    Scheduler("SLURM", _srun, "slurm", None, _tasks),
     Scheduler("Cloud TPU", _tpu_hosts),
     Scheduler("Kubernetes", _indexed_job, package="kubernetes"),
 )

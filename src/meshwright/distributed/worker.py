@@ -1,12 +1,10 @@
 """The entry point of a launched process: runs the user's program, and reports how it failed.
 
-Usage: python -m meshwright.distributed.worker REPORT (SCRIPT | -m MODULE) [ARGS]
+Usage: python -m meshwright.distributed.worker (SCRIPT | -m MODULE) [ARGS]
 """
 
 import contextlib
-import dataclasses
 import io
-import json
 import runpy
 import signal
 import sys
@@ -15,37 +13,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from meshwright.distributed import cores, membership
+from meshwright.distributed.failure import BAD_INPUT, Failure
 from meshwright.distributed.signals import STOP_SIGNALS
 from meshwright.errors import Error
 from meshwright.text.terminal import SharedText
-
-BAD_INPUT = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    """The status with which a job ends, and what to tell the user."""
-
-    status: int
-    message: str = ""
-    final: bool = False
-    """Whether starting again would be wrong: the input is bad, or the job was asked to stop."""
-
-    @classmethod
-    def of_bad_input(cls, error: Error) -> "Failure":
-        """One message and no traceback."""
-        return cls(BAD_INPUT, f"Error: {error}", final=True)
-
-    def save(self, path: Path) -> None:
-        """Write the file whole or not at all, since the launcher is watching for it."""
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(dataclasses.asdict(self)))
-        draft.replace(path)
-
-    @classmethod
-    def load(cls, path: Path) -> "Failure":
-        """Read what `save` wrote."""
-        return cls(**json.loads(path.read_text()))
 
 
 class _Echo(io.TextIOWrapper):
@@ -58,10 +29,10 @@ class _Echo(io.TextIOWrapper):
         return len(text) if ends_it or self._dropped else super().write(text)
 
 
-def main(report: str, *program: str) -> None:
+def main(*program: str) -> None:
     """Run `program` as this process's member of the job."""
     member = membership.current()
-    if member is None:
+    if member is None or member.report is None:
         sys.exit("This module is started by `meshwright launch`.")
     cores.pin(member.cores)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -75,7 +46,7 @@ def main(report: str, *program: str) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
-        _fail(_describe(error, member), Path(report))
+        _fail(_describe(error, member), Path(member.report))
     jax = sys.modules.get("jax")
     if jax and member.index == 0 and member.count > 1 and not jax.distributed.is_initialized():
         print(

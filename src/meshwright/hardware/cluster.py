@@ -13,7 +13,10 @@ from meshwright.errors import Error, whole_number
 from meshwright.hardware import cluster_file, local, presets, units
 from meshwright.hardware.presets import Hardware, Link, Speeds
 from meshwright.sharding.meshes import pick_devices
-from meshwright.sharding.topology import host_size
+from meshwright.sharding.topology import host_size, transfer_fault
+
+# A "host" may be a whole TPU slice or a rack of GPUs, of which a machine has only so many.
+_MOST_IN_A_PROCESS = {"tpu": 4, "gpu": 8}
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -118,6 +121,17 @@ class Cluster:
     def crosses(self, span: int) -> bool:
         """Whether groups of `span` neighbouring devices lie in several hosts."""
         return self.hosts > 1 and self.host_devices % span != 0
+
+    def takes_stages(self, stages: int, devices: int) -> bool:
+        """Whether JAX could send between so many stages, on this many devices of this kind.
+
+        A stage is whole processes, or lies within one. A host may have one process for all it has.
+        """
+        if self.members and devices == self.devices:
+            return transfer_fault(self.members, stages) is None
+        each = math.gcd(self.host_devices, _MOST_IN_A_PROCESS.get(self.platform, 0))
+        size = devices // stages
+        return stages == 1 or devices <= each or size % each == 0 or each % size == 0
 
     def connection(self, span: int) -> Link:
         """The slowest link that groups of `span` neighbouring devices use.

@@ -88,8 +88,8 @@ def deviceless() -> Iterator[None]:
     """Compile for described GPUs inside this block."""
     with contextlib.ExitStack() as stack:
         # A program that was never tuned, and has no plan of cuDNN's, must not reach a real run.
-        stack.callback(_use_cache, jax.config.values["jax_enable_compilation_cache"])
-        _use_cache(False)
+        stack.callback(use_cache, jax.config.values["jax_enable_compilation_cache"])
+        use_cache(False)
         if jax.__version_info__ >= (0, 12):
             # This XLA has cuDNN plan each attention call, which fails with no GPU. Under another
             # name the call is passed over, as earlier versions pass it over by themselves.
@@ -98,7 +98,8 @@ def deviceless() -> Iterator[None]:
         yield
 
 
-def _use_cache(wanted: bool) -> None:
+def use_cache(wanted: bool) -> None:
+    """Turn JAX's compilation cache on or off, though it has compiled already."""
     jax.config.update("jax_enable_compilation_cache", wanted)
     compilation_cache.reset_cache()
 

@@ -24,7 +24,7 @@ from meshwright.hardware.presets import Speeds
 from meshwright.sharding.topology import host_size
 
 # Raise it when a probe or a field changes, so that old files are not read.
-_FORMAT = 3
+_FORMAT = 4
 _MESSAGE_BYTES = 2048
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

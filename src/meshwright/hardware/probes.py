@@ -1,7 +1,7 @@
 """Microbenchmarks of the local devices: matmuls, memory bandwidth, collectives and dispatch.
 
 Every device runs each probe at once, as in a training step, so simulated devices that share cores
-each get their share. The counts of collectives are fixed, since all processes must run the same.
+each get their share. A probe is repeated until it lasts long enough on the device at hand.
 """
 
 import dataclasses
@@ -18,12 +18,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.hardware.presets import Link, Speeds
-from meshwright.sharding.placement import place
+from meshwright.sharding.placement import place, to_host
 from meshwright.sharding.topology import device_grid, host_size
 
 _AXES = ("network", "link")
 _TRIALS = 4
-_LEAST_SECONDS = 0.01
+# Starting a program and waiting for it must be a small part of a trial.
+_LEAST_SECONDS = {"cpu": 0.01, "accelerator": 0.05}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +81,8 @@ def _link(mesh: Mesh, axis: str, work: _Work) -> Link:
         return jax.lax.pmean(x, axis)
 
     size, hops = mesh.shape[axis], 2 * (mesh.shape[axis] - 1)
-    small = _seconds(mesh, reduce, (size,), jnp.float32, max(4, 64 // size), alone=False)
-    large = _seconds(mesh, reduce, (work.message_bytes // 4,), jnp.float32, 2, alone=False)
+    small = _seconds(mesh, reduce, (size,), jnp.float32, max(4, 64 // size))
+    large = _seconds(mesh, reduce, (work.message_bytes // 4,), jnp.float32, 2)
     # On a busy machine noise can make the two times alike.
     return Link(hops * work.message_bytes / size / max(large - small, large / 4), small / hops)
 
@@ -101,11 +102,10 @@ def _seconds(
     dtype: Any,
     count: int,
     operand: tuple[int, ...] = (1,),
-    alone: bool = True,
 ) -> float:
     """The time of `x = step(x, y)` on every device, where `x` has `shape` and `y` has `operand`.
 
-    Where each device works `alone`, a fast one repeats it more than `count` times.
+    It is repeated `count` times, or more on a fast device. All processes repeat it alike.
     """
 
     def repeat(x: jax.Array, y: jax.Array, count: jax.Array) -> Any:
@@ -121,11 +121,16 @@ def _seconds(
     def trial(count: int) -> float:
         return _best(lambda x: program(x, y, count), _fill(mesh, shape, dtype))
 
-    seconds = trial(count)
-    if alone and seconds < _LEAST_SECONDS:  # Starting the program would be much of that.
-        count = math.ceil(2 * count * _LEAST_SECONDS / seconds)
-        seconds = trial(count)
+    least = _LEAST_SECONDS.get(mesh.devices.flat[0].platform, _LEAST_SECONDS["accelerator"])
+    while (longest := _longest(mesh, seconds := trial(count))) < least:
+        count = math.ceil(1.5 * count * least / longest)
     return seconds / count
+
+
+def _longest(mesh: Mesh, seconds: float) -> float:
+    """Of each process's own time."""
+    own = place(np.full(mesh.size, seconds, np.float32), NamedSharding(mesh, P(_AXES)))
+    return float(to_host(own).max())
 
 
 def _fill(mesh: Mesh, shape: tuple[int, ...] = (1,), dtype: Any = jnp.float32) -> jax.Array:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from meshwright.hardware.cluster import Cluster
 from meshwright.lowering.step import findings_of
 from meshwright.parallel.context.sequence import sequence_length
 from meshwright.parallel.expert.weights import expert_degrees
@@ -94,6 +95,8 @@ class Space:
     tensors: range
     pieces: int
     """The most pieces."""
+    stages: Sequence[int]
+    """The counts of stages that JAX can send between."""
     contexts: Callable[[int, int], bool]
     """Whether a context degree is worth a look, given the size of the pool."""
     experts: Sequence[int]
@@ -110,7 +113,9 @@ class Space:
         pins, found = self.pins, []
         tensors = [t for t in divisors(self.devices) if t in self.tensors]
         for tensor in self._either("tensor", tensors):
-            possible = [n for n in divisors(self.devices // tensor) if n <= self.pieces]
+            possible = [
+                n for n in self.stages if n <= self.pieces and self.devices // tensor % n == 0
+            ]
             for stages in self._either("stages", possible):
                 pool, rest = divmod(self.devices, tensor * stages)
                 if rest or pool % pins.get("shard_group", 1) or pool % pins.get("expert", 1):
@@ -186,14 +191,15 @@ class Space:
 def spaces(
     load: Workload,
     pins: Mapping[str, Any],
+    cluster: Cluster,
     devices: int,
-    host: int,
     widest: int,
     any_count: bool = False,
 ) -> Iterator[Space]:
     """Where to search, in order: each only if nothing in those before it works.
 
-    `widest` bounds the tensor degree at first. `any_count` lets micro-batches change the numbers.
+    There are `devices` of the cluster's kind. `widest` bounds the tensor degree at first.
+    `any_count` lets micro-batches change the numbers.
     """
     task, analysis = load.task, example_analysis(load.task)
     specs = (*pins.get("layouts", {}).values(), *task.abstract_model.layouts.values())
@@ -214,9 +220,12 @@ def spaces(
             rows=rows,
             tensors=tensors,
             pieces=pieces,
+            stages=[
+                n for n in divisors(devices) if n <= pieces and cluster.takes_stages(n, devices)
+            ],
             contexts=contexts,
             experts=expert_degrees(task) if load.fuse else [1],
-            host=host,
+            host=cluster.host_devices,
             fuse=load.fuse,
             whole_batch=bool(analysis.keeps_whole),
         )

@@ -121,7 +121,7 @@ class _Search:
         return found
 
     def _spaces(self, any_count: bool = False) -> Iterator[Space]:
-        sizes = self._cluster.devices, self._cluster.host_devices, self._widest
+        sizes = self._cluster, self._cluster.devices, self._widest
         return spaces(self._load, self._pins, *sizes, any_count)
 
     @property

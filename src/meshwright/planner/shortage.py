@@ -20,6 +20,10 @@ _MOST_DEVICES = 2**16
 _KEPT = ("microbatches", "layouts")
 
 
+class ShortageError(Error):
+    """No plan fits in memory."""
+
+
 def shortage(
     candidates: Candidates,
     estimator: Estimator,
@@ -72,7 +76,7 @@ def shortage(
             f"Not even {_MOST_DEVICES:,} such devices would do. Use devices with more memory, "
             "or make the largest weight or the rows smaller."
         )
-    return Error("\n".join(lines))
+    return ShortageError("\n".join(lines))
 
 
 class _Advice:
@@ -86,9 +90,7 @@ class _Advice:
     def fitting(self, devices: int, pins: Mapping[str, Any]) -> Choice | None:
         """A choice that fits on so many devices."""
         ranking = Ranking(self._candidates, self._estimator, self._room)
-        for space in spaces(
-            self._estimator.load, pins, devices, self._cluster.host_devices, self._widest
-        ):
+        for space in spaces(self._estimator.load, pins, self._cluster, devices, self._widest):
             tensors = range(space.tensors.start, self._widest + 1)
             frugal = dataclasses.replace(space, tensors=tensors, frugal=True)
             if found := ranking.any_fits(frugal.choices()):

@@ -6,17 +6,16 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from meshwright import disk
 from meshwright.errors import Error
 from meshwright.parsing import parse
 from meshwright.plans.report import Report
 from meshwright.plans.settings import settings_by_name
 from meshwright.schedules import Schedule
+from meshwright.storage import mirror, places
 
 FORMAT = 2
 
@@ -26,7 +25,7 @@ _MAX_BYTES = 200_000_000
 
 def save(report: Report, path: str | os.PathLike[str]) -> None:
     """Write a plan's file."""
-    disk.write_text(path, _text(to_json(report)) + "\n")
+    places.write_text(path, _text(to_json(report)) + "\n")
 
 
 def load(path: str | os.PathLike[str]) -> Report:
@@ -37,8 +36,8 @@ def load(path: str | os.PathLike[str]) -> Report:
     loads = functools.partial(
         json.loads, object_pairs_hook=_once_each, parse_int=_number, parse_float=_number
     )
+    file = mirror.local(places.locate(path))
     try:
-        file = Path(path).expanduser()
         if file.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {_MAX_BYTES:,} bytes")
         data = parse(loads, file.read_bytes())

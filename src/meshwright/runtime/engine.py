@@ -92,7 +92,8 @@ class Engine(abc.ABC):
     def place(self, shape: BatchShape, leaves: Sequence[Any]) -> Placed:
         """Start moving a batch to the devices.
 
-        Any thread may call this, unless an array spans processes: moving one launches a program.
+        Any thread may call this, except for keys and arrays on several devices: moving those
+        launches a program.
         """
 
     @abc.abstractmethod

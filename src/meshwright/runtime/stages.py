@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.distributed.tuning import PROGRAMS_IN_FLIGHT, has_reserved_threads
-from meshwright.errors import Error
 from meshwright.hardware.targets import Target
 from meshwright.ir.graph import Graph
 from meshwright.sharding.placement import bits, from_bits, gathered, place
@@ -40,13 +38,6 @@ class Stages:
     def __init__(self, meshes: Sequence[Mesh], target: Target) -> None:
         self.meshes, self.target = meshes, target
         owners = list(map(_owners, meshes))
-        for first, second in itertools.combinations(owners, 2):
-            if first & second and len(first | second) > 1:
-                raise Error(
-                    f"{len(meshes)} stages do not line up with {jax.process_count()} processes: "
-                    "JAX cannot send between stages that share only some of their processes.\n"
-                    "Use a number of stages that divides the processes, or is a multiple of them."
-                )
         self._local = list(map(is_local, meshes))
         self.speakers = sorted({each: stage for stage, each in enumerate(owners)}.values())
         """One stage of each group of processes. What these have, every process can read."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from meshwright.distributed import compilation
 from meshwright.distributed.agreement import require_same
 from meshwright.distributed.tuning import keep_freed_memory
 from meshwright.errors import Error
@@ -23,13 +24,14 @@ from meshwright.runtime.spmd.engine import SingleStage
 from meshwright.runtime.stages import Stages
 from meshwright.runtime.update import check_optimizer
 from meshwright.sharding.digests import summary
-from meshwright.sharding.topology import device_grid
+from meshwright.sharding.topology import device_grid, transfer_fault
 from meshwright.task import TracedTask
 from meshwright.variables.sources import constant_digests
 
 
 def start(task: TracedTask, plan: Plan) -> Engine:
     """Check the plan, then make the model's variables and the optimizer state."""
+    compilation.resume_cache_if_shared()
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
         require_same(
@@ -39,6 +41,8 @@ def start(task: TracedTask, plan: Plan) -> Engine:
         )
     require_trainable(task, plan)
     devices = _devices(plan)
+    if fault := transfer_fault(devices, plan.stages):
+        raise Error(fault)
     step = lower(task, plan, Target.of(devices))
     if step.target.platform == "cpu":
         keep_freed_memory()
@@ -60,8 +64,8 @@ def engine_for(step: Step, stages: Stages) -> Engine:
 
 
 def stage_meshes(plan: Settings, devices: Sequence[jax.Device]) -> list[Mesh]:
-    grid = device_grid(devices, plan.stages, plan.data * plan.context, plan.tensor)
-    return [Mesh(stage.reshape(*plan.axes.values()), tuple(plan.axes)) for stage in grid]
+    grid = device_grid(devices, plan.stages, *plan.axes.values())
+    return [Mesh(stage, tuple(plan.axes)) for stage in grid]
 
 
 def _facts(task: TracedTask, plan: Plan) -> dict[str, object]:

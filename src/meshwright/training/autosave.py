@@ -5,15 +5,14 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jax
 
 from meshwright.distributed import membership
-from meshwright.distributed.agreement import together
 from meshwright.distributed.signals import stop_requests
 from meshwright.errors import Error
-from meshwright.training.checkpoints import folders, saving
+from meshwright.storage.places import Place
+from meshwright.training.checkpoints import saving, trial
 from meshwright.training.job import Job
 from meshwright.training.lockstep import StopRequest
 
@@ -24,7 +23,7 @@ class Autosave:
     """One `fit`'s saves into one folder."""
 
     def __init__(
-        self, job: Job, folder: Path, every: int | None, keep: int | None, requests: Sequence[int]
+        self, job: Job, folder: Place, every: int | None, keep: int | None, requests: Sequence[int]
     ) -> None:
         self._job, self._folder, self._every, self._keep = job, folder, every, keep
         self._requests = requests
@@ -81,12 +80,10 @@ class Autosave:
 
 
 @contextlib.contextmanager
-def autosaving(job: Job, folder: Path, every: int | None, keep: int | None) -> Iterator[Autosave]:
+def autosaving(job: Job, folder: Place, every: int | None, keep: int | None) -> Iterator[Autosave]:
     """Collect the signals while a loop runs. If it fails, the save in flight still completes."""
     saving.settle()
-    with together():  # A folder that cannot be written should fail now, not after hours.
-        if jax.process_index() == 0:
-            folders.discard(folders.new_draft(folder, job.steps))
+    trial.try_out(job, folder)
     with stop_requests() as requests, membership.saving_before_stopping():
         try:
             yield Autosave(job, folder, every, keep, requests)

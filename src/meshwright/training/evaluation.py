@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.distributed import watchdog
 from meshwright.errors import Error
 from meshwright.ir.interpreter import Interpreter
 from meshwright.parallel.data.pooling import Pooling, pooling
@@ -49,7 +50,9 @@ def _agreed(job: Job, batches: Iterable[Any]) -> Iterator[Read]:
     source = (job.task.read(batch) for batch in batches)
 
     def fetch() -> tuple[Incoming, Read] | None:
-        if (read := next(source, None)) is None:
+        with watchdog.watching("the data to evaluate"):
+            read = next(source, None)
+        if read is None:
             return None
         job.check(read[0], training=False)
         return Incoming.unplaced(job.engine, *read), read

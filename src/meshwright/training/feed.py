@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshwright.distributed import watchdog
 from meshwright.distributed.agreement import require_same
 from meshwright.runtime.engine import Engine, Placed
 from meshwright.sharding.batches import BatchShape
@@ -30,19 +31,22 @@ class Incoming:
     facts: dict[str, str]
     """What the processes compare, by name. It is empty in a job of one process."""
     placed: Callable[[], Placed]
+    on_mesh: bool
+    """Whether it came in arrays on several devices, and so perhaps from a program on those."""
 
     @classmethod
     def unplaced(
         cls, engine: Engine, shape: BatchShape, leaves: Sequence[BatchArray]
     ) -> "Incoming":
         facts = _facts(shape, leaves) if jax.process_count() > 1 else {}
-        return cls(shape, facts, lambda: engine.place(shape, leaves))
+        on_mesh = any(isinstance(x, jax.Array) and x.sharding.num_devices > 1 for x in leaves)
+        return cls(shape, facts, lambda: engine.place(shape, leaves), on_mesh)
 
     @classmethod
     def of(cls, engine: Engine, shape: BatchShape, leaves: Sequence[BatchArray]) -> "Incoming":
-        """Start placing it, unless that would launch a program on every process."""
+        """Start placing it, unless that could launch a program on several devices."""
         batch = cls.unplaced(engine, shape, leaves)
-        if any(map(is_global, leaves)):
+        if batch.on_mesh or any(map(is_key, shape.leaves)):
             return batch
         placed = batch.placed()
         return dataclasses.replace(batch, placed=lambda: placed)
@@ -66,21 +70,34 @@ Item = tuple[Incoming, Position]
 
 
 class Feed:
-    """A reader's batches. What was read ahead and not trained on stays here for the next `fit`."""
+    """A reader's batches. What was read ahead and not trained on stays here for the next `fit`.
+
+    Devices must get their programs in one order, so only the caller's thread launches any on a
+    mesh. It reads the first batch itself, and all if they come in arrays on several devices.
+    """
 
     def __init__(self, reader: Reader, receive: Callable[[Any], Incoming]) -> None:
         self.reader, self._receive = reader, receive
         self._queue: collections.deque[concurrent.futures.Future[Item | None]] = collections.deque()
         self._thread: concurrent.futures.ThreadPoolExecutor | None = None
+        self._reads_ahead: bool | None = None
 
     def take(self, ahead: int) -> Item | None:
         """The next item, while another thread reads the `ahead` after it. Errors come in turn."""
-        while ahead and len(self._queue) <= ahead:
+        with watchdog.watching(watchdog.DATA):
+            self._read_ahead(ahead and ahead + 1)
+            item = self._queue.popleft().result() if self._queue else self._read()
+        if item is not None:
+            self._reads_ahead = self._reads_ahead is not False and not item[0].on_mesh
+            self._read_ahead(ahead)
+        return item
+
+    def _read_ahead(self, count: int) -> None:
+        while self._reads_ahead and len(self._queue) < count:
             self._thread = self._thread or concurrent.futures.ThreadPoolExecutor(
-                1, thread_name_prefix="meshwright-prefetch"
+                1, thread_name_prefix=watchdog.DATA_THREAD
             )
             self._queue.append(self._thread.submit(self._read))
-        return self._queue.popleft().result() if self._queue else self._read()
 
     def pause(self, unused: Sequence[Item]) -> None:
         """Read no further, and take back items that were not trained on."""

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Sized
 from typing import Any
 
+from meshwright.distributed import watchdog
 from meshwright.distributed.agreement import from_first, require_same
 from meshwright.errors import Error
 from meshwright.sharding.batches import is_iterable
@@ -33,7 +34,7 @@ def fit(job: Job, batches: Iterable[Any], options: Options) -> list[Record]:
     job.feed = feed if feed.reader.reads(batches) else None
     with contextlib.ExitStack() as stack:
         if (folder := options.checkpoints) is not None:
-            from meshwright.training.checkpoints import lock, resuming, saving  # Orbax is slow.
+            from meshwright.training.checkpoints import lock, resuming, saving
 
             saving.settle()
             stack.enter_context(lock.holding(job, folder))
@@ -82,6 +83,7 @@ def _go_on(
     return history, loop.stopped
 
 
+@watchdog.excused()
 def _seek(job: Job, batches: Iterable[Any], feed: Feed, options: Options, resumed: bool) -> None:
     """Leave the data at their start, unless they are those of a run that is to be continued."""
     reader, position = feed.reader, job.position
@@ -99,7 +101,7 @@ def _seek(job: Job, batches: Iterable[Any], feed: Feed, options: Options, resume
             "These batches do not begin as those of the checkpoint's run did, or are other data, "
             f"so they are read from their start, not after the first {position.batches}. To resume "
             "exactly, pass the same data in the same order, with any shuffling seeded.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -7,12 +7,12 @@ import functools
 import secrets
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from meshwright.adapters.model import AdaptedFrame
+from meshwright.distributed import watchdog
 from meshwright.distributed.agreement import from_first
 from meshwright.ir.rows.analysis import BatchAnalysis
 from meshwright.lowering.step import lower
@@ -23,6 +23,7 @@ from meshwright.runtime.engine import Placed, Program
 from meshwright.runtime.guard import Controls, Mode
 from meshwright.runtime.start import start
 from meshwright.sharding.batches import BatchShape
+from meshwright.storage.places import Place
 from meshwright.task import TracedTask
 from meshwright.training.feed import Feed, Incoming
 from meshwright.training.identity import Run, is_hyperparameter
@@ -57,18 +58,18 @@ class Job:
         """Whether `position` comes from a checkpoint, and no `fit` has gone on from it yet."""
         self.feed: Feed | None = None
         """The last `fit`'s, if it was given an iterator, which the next may go on reading."""
-        self.folders: set[Path] = set()
+        self.folders: set[Place] = set()
         """The checkpoint folders that the job has saved into or restored from."""
         self.checkpoint: str | None = None
         """The last that it saved or restored, as `Run.resumed` names them."""
-        self.frozen_copies: dict[Path, str] = {}
+        self.frozen_copies: dict[Place, str] = {}
         """By checkpoint folder, the name of its copy of the frozen weights as they are now."""
         self.ran_out = False
         """Whether the last `fit` read its data to their end."""
         self.has_restored = False
-        self.resumed: Path | None = None
+        self.resumed: Place | None = None
         """The folder from which `fit` restored by itself, if that was the last restore."""
-        self.passes: collections.Counter[Path | None] = collections.Counter()
+        self.passes: collections.Counter[Place | None] = collections.Counter()
         """By checkpoint folder, how many calls of `fit` without `steps` have ended."""
         self.driver: int | None = None
         """The thread that is in `fit`, if one is."""
@@ -127,7 +128,8 @@ class Job:
     def check(self, shape: BatchShape, training: bool = True) -> None:
         """Raise if the loss fails for a batch of this shape, before any device is asked to wait."""
         if (shape, self.plan.microbatches, training, training) not in self._programs:
-            self.task.analysis(shape, training)
+            with watchdog.excused():
+                self.task.analysis(shape, training)
 
     def step(self, batch: Placed, after: Position | None = None, training: bool = True) -> Attempt:
         """Dispatch a step. With `after`, it is one of `fit`'s, and ends at that position.
@@ -208,11 +210,10 @@ class Job:
     ) -> tuple[Program, BatchAnalysis]:
         key = (shape, microbatches, train, training)
         if (found := self._programs.get(key)) is None:
-            analysis = self.task.analysis(shape, training)
-            step = lower(
-                self.task, self.plan, self.engine.stages.target, analysis, microbatches, train
-            )
-            found = self._programs[key] = self.engine.program(step), analysis
+            with watchdog.excused():
+                analysis, target = self.task.analysis(shape, training), self.engine.stages.target
+                step = lower(self.task, self.plan, target, analysis, microbatches, train)
+                found = self._programs[key] = self.engine.program(step), analysis
             self._count_shape(shape)
         return found
 

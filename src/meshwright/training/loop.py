@@ -8,17 +8,18 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshwright.distributed import watchdog
 from meshwright.distributed.agreement import exchange
 from meshwright.errors import Error, whole_number
 from meshwright.frontends.base import is_inexact, path_of
 from meshwright.sharding.placement import is_key
+from meshwright.storage.places import Place
 from meshwright.training.evaluation import evaluate_all
 from meshwright.training.feed import Feed, Item
 from meshwright.training.job import Job
@@ -38,7 +39,7 @@ class Options:
     """The arguments of `Trainer.fit`, which describes them."""
 
     steps: int | None
-    checkpoints: Path | None
+    checkpoints: Place | None
     save_every: int | None
     keep: int | None
     eval_batches: Iterable[Any] | None
@@ -188,7 +189,7 @@ class Loop:
             self._show(record, dict(record))
             stops = False
             if options.on_step is not None and self._lockstep.failure is None:
-                with self._catching():
+                with self._catching(), watchdog.watching("on_step"):
                     stops = _is_true(options.on_step(attempt.number, result))
             if not self._ahead and any(exchange(stops)):
                 self.stopped, self._left = True, 0
@@ -216,7 +217,8 @@ class Loop:
         with self._catching():
             self._bar.show(record)
             if self._options.log is not None and jax.process_index() == 0:
-                self._options.log(logged)
+                with watchdog.watching("the log"):
+                    self._options.log(logged)
 
     @contextlib.contextmanager
     def _catching(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import jax
 
 from meshwright.distributed.agreement import together
 from meshwright.errors import Error
+from meshwright.storage.places import on_disk
 from meshwright.text.json_lines import json_line
 
 Log = Callable[[dict[str, Any]], object]
@@ -24,8 +25,8 @@ def logging(first: Log | None, file: Place, tensorboard: Place) -> Iterator[Log]
         with together():
             for given, opener in ((file, _json_lines), (tensorboard, _tensorboard)):
                 if given is not None and jax.process_index() == 0:
-                    with _writing(path := Path(given)):
-                        logs.append((path, stack.enter_context(opener(path.expanduser()))))
+                    with _writing(path := on_disk(given, "The metrics")):
+                        logs.append((path, stack.enter_context(opener(path))))
 
         def log(record: dict[str, Any]) -> None:
             if first is not None:

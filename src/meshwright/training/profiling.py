@@ -12,6 +12,7 @@ import jax
 
 from meshwright.errors import Error
 from meshwright.plans.plan import Plan
+from meshwright.storage.places import on_disk
 from meshwright.text.figures import human_seconds
 from meshwright.training.fit import fit
 from meshwright.training.job import Job
@@ -34,7 +35,7 @@ def fit_profiled(
         profiler.after_step()
         return options.on_step and options.on_step(step, result)
 
-    with _Profiler(Path(folder).expanduser()) as profiler:
+    with _Profiler(on_disk(folder, "A profile")) as profiler:
         history = fit(job, batches, dataclasses.replace(options, on_step=on_step))
     if jax.process_index() == 0:
         print(_speed(job.plan, job.task.example.rows, history), file=sys.stderr)

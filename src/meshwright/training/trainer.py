@@ -10,8 +10,9 @@ import jax
 from jax.typing import ArrayLike
 
 from meshwright.collector import collector_paused
+from meshwright.distributed import watchdog
 from meshwright.distributed.agreement import exchange
-from meshwright.errors import whole_number
+from meshwright.errors import Error, whole_number
 from meshwright.planner import search
 from meshwright.plans.plan import Plan
 from meshwright.runtime.engine import Placed
@@ -38,14 +39,21 @@ class Trainer:
     def __init__(self, task: Task, plan: Plan | None = None) -> None:
         if plan is not None and not isinstance(plan, Plan):
             raise TypeError(f"plan must be an mw.Plan from mw.plan, not {type(plan).__name__}.")
-        self._running = Job(traced(task), plan or search.plan(task))
+        with watchdog.excused():
+            self._running = Job(traced(task), plan or search.plan(task))
         self._running.warn_of_interaction()
 
     @property
     def _job(self) -> Job:
         """The job, with no step in flight. The thread that reads `fit`'s data takes it as it is."""
         if self._running.driver in (None, threading.get_ident()):
-            self._running.stepper.settle()
+            with watchdog.watching():
+                self._running.stepper.settle()
+        elif jax.process_count() > 1:
+            raise Error(
+                "Another thread used the trainer during fit, and its programs would reach the "
+                "hosts in different orders. If the data ask for the model, pass prefetch=0."
+            )
         return self._running
 
     @property
@@ -55,7 +63,8 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The number of steps done. One that was not finite does not count."""
-        return self._job.steps
+        elsewhere = self._running.driver not in (None, threading.get_ident())
+        return (self._running if elsewhere else self._job).steps
 
     @property
     def variables(self) -> Mapping[str, jax.Array]:
@@ -80,7 +89,8 @@ class Trainer:
         """Train on one batch. One that is refused, or whose step is not finite, changes nothing."""
         # Settling may launch a program, which must come at the same point on every process.
         job = self._running if jax.process_count() == 1 else self._job
-        result = job.result(job.step(_agreed(job, batch)))
+        with watchdog.watching():
+            result = job.result(job.step(_agreed(job, batch)))
         job.position = job.position.after(batch)
         return result
 
@@ -113,10 +123,10 @@ class Trainer:
         With `wait=False` it returns once the arrays are copied to the host, and writes them in the
         background. The next `save` or `restore`, and the end of the process, wait for that.
         """
-        from meshwright.training.checkpoints import saving  # Orbax loads only on use.
+        from meshwright.training.checkpoints import saving  # TensorStore loads only on use.
 
         keep = None if keep is None else whole_number("keep", keep)
-        with collector_paused():
+        with collector_paused(), watchdog.excused():
             saving.start(self._job, folders.locate(folder), keep)
             if wait or not saving.ENDS_AT_EXIT:
                 saving.finish()
@@ -160,10 +170,11 @@ class Trainer:
         Args:
             batches: Any iterable of batches, such as a list, a generator or a Grain data set.
             steps: The value of `self.steps` at which to stop. By default, when the batches end.
-            checkpoints: A folder to resume from, and to save into: in the background as training
-                runs, after the last step, and before exiting on SIGTERM or Ctrl-C. Pass the data
-                from their start each time; those already trained on are skipped. The
-                checkpoints of a run with other starting weights or data are refused.
+            checkpoints: A folder, or an address in `gs://` or `s3://`, to resume from and to save
+                into: in the background as training runs, after the last step, and before exiting
+                on SIGTERM or Ctrl-C. Pass the data from their start each time; those already
+                trained on are skipped. The checkpoints of a run with other starting weights or
+                data are refused.
             save_every: Save after every so many steps. By default, every ten minutes.
             keep: How many checkpoints stay in the folder. `None` keeps all.
             eval_batches: A data set to evaluate after the last step.
@@ -199,7 +210,7 @@ class Trainer:
             prefetch=prefetch,
             progress=progress,
         )
-        with logging(log, metrics, tensorboard) as everywhere:
+        with watchdog.watching(), logging(log, metrics, tensorboard) as everywhere:
             options = dataclasses.replace(options, log=everywhere)
             if profile is None:
                 return fit(self._job, batches, options)

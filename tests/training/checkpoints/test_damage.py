@@ -1,9 +1,12 @@
 import contextlib
+import errno
 import functools
 import hashlib
 import json
+import os
 import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -71,6 +74,54 @@ def test_if_none_is_whole_nothing_changes_and_fit_does_not_start_over(
     assert state(trainer) == before
     with pytest.raises(mw.Error, match="None is whole"):
         new_trainer().fit(resumable.batches(), 3, tmp_path)
+
+
+def fail_to_open(monkeypatch, file, code, times):
+    left, original = [code] * times, Path.open
+
+    def failing(path, *given, **named):
+        if path == file and left:
+            raise OSError(left.pop(), os.strerror(code))
+        return original(path, *given, **named)
+
+    monkeypatch.setattr(Path, "open", failing)
+    return left
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["SHA256SUMS", "checkpoint.json", "arrays/manifest.ocdbt"])
+def test_a_read_error_is_retried_and_never_taken_for_damage(trainer, tmp_path, monkeypatch, name):
+    file = tmp_path / "000002-step-2" / name
+    left = fail_to_open(monkeypatch, file, errno.ESTALE, 2)
+    trainer.restore(tmp_path)
+    assert (trainer.steps, left) == (2, [])
+
+    monkeypatch.setenv("MESHWRIGHT_STORAGE_TIMEOUT", "0")
+    for code in (errno.EIO, errno.EACCES):
+        fail_to_open(monkeypatch, file, code, 1)
+        with pytest.raises(mw.Error, match=f"{name}' cannot be read.*Nothing was changed"):
+            trainer.restore(tmp_path)
+    assert trainer.steps == 2
+
+
+def test_a_folder_that_would_keep_nothing_is_refused_before_any_step(
+    new_trainer, tmp_path, monkeypatch
+):
+    def as_a_mounted_bucket(source, target, rename=os.rename):
+        if os.path.isdir(source):
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        rename(source, target)
+
+    trainer = new_trainer()
+    for module, name, stand_in, message in [
+        (os, "rename", as_a_mounted_bucket, "cannot be renamed.*gs:// or s3://"),
+        (shutil, "disk_usage", lambda _: (1000, 900, 100), "one takes 772 B, and 100 B are free"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, stand_in)
+            with pytest.raises(mw.Error, match=message):
+                trainer.fit(resumable.batches(2), checkpoints=tmp_path)
+        assert (trainer.steps, list(tmp_path.iterdir())) == (0, [])
 
 
 def test_a_damaged_later_step_does_not_push_out_a_good_one(trainer, tmp_path):
@@ -154,7 +205,7 @@ def test_a_write_that_fails_costs_no_checkpoint(trainer, tmp_path, room):
     with pytest.raises(mw.Error, match="Step 2 was not saved"), files_limited_to(room):
         trainer.save(tmp_path, keep=1)
     with (
-        pytest.raises(mw.Error, match="Step 3 was not saved"),
+        pytest.raises(mw.Error, match="Step 3 was not saved" if room else "Cannot keep"),
         files_limited_to(room),
     ):
         trainer.fit(resumable.batches(), 50, tmp_path, save_every=1, keep=1, progress=False)
@@ -179,7 +230,8 @@ def test_bad_arguments_are_refused_before_any_step(new_trainer, tmp_path):
     for arguments, error, message in [
         ({"checkpoints": file}, mw.Error, "Not a directory"),
         ({"checkpoints": file / "below"}, mw.Error, "Not a directory"),
-        ({"checkpoints": "gs://bucket/run"}, mw.Error, "mount"),
+        ({"checkpoints": "az://bucket/run"}, mw.Error, "gs:// or s3://"),
+        ({"checkpoints": "s3://"}, mw.Error, "no address in a bucket"),
         ({"checkpoints": tmp_path / "a\\b"}, mw.Error, "backslash"),
         ({"checkpoints": ""}, mw.Error, "no folder"),
         ({"checkpoints": 3}, TypeError, "must be a path"),

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,14 +12,15 @@ import numpy as np
 from scipy import linalg
 
 from meshwright.adapters.factors import Adapters, factor_paths
-from meshwright.distributed import agreement
+from meshwright.distributed import agreement, watchdog
 from meshwright.errors import Error, listing
-from meshwright.models.hub import destination, drafts, files, lineage, tensors
+from meshwright.models.hub import destination, download, drafts, files, lineage, tensors
 from meshwright.models.hub.description import Stored, format_of
 from meshwright.models.hub.formats import Place
 from meshwright.models.hub.loading import read_tensors
 from meshwright.models.hub.saving import finite
 from meshwright.models.hub.variables import stored_variables
+from meshwright.storage import places
 from meshwright.task import Task, traced
 from meshwright.training.trainer import Trainer
 
@@ -39,11 +39,15 @@ def save_adapter(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"save_adapter takes a Trainer, not {type(trainer).__name__}.")
-    export_adapter(trainer, Path(folder).expanduser(), overwrite)
+    export_adapter(trainer, places.locate(folder), overwrite)
 
 
+@watchdog.excused()
 def export_adapter(
-    subject: Trainer | Stored, folder: Path, overwrite: bool, beside: Collection[Path] = ()
+    subject: Trainer | Stored,
+    folder: places.Place,
+    overwrite: bool,
+    beside: Collection[places.Place] = (),
 ) -> None:
     """`save_adapter`, also for a checkpoint. `beside` is as in `check_destination`."""
     model, adapters, modules = check_adapter(subject, folder, overwrite, beside)
@@ -62,7 +66,7 @@ def export_adapter(
         arrays[f"base_model.model.{name}.lora_A.weight"] = np.concatenate(downs, 1).T
         arrays[f"base_model.model.{name}.lora_B.weight"] = up
         ranks |= {name: len(parts)} if len(parts) > 1 else {}
-    places = [place for parts in modules.values() for place in parts.values()]
+    spots = [place for parts in modules.values() for place in parts.values()]
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if hasattr(model, "tokens") else None,
@@ -72,7 +76,7 @@ def export_adapter(
         "target_modules": sorted(modules),
         "rank_pattern": {name: n * adapters.rank for name, n in ranks.items()},
         "alpha_pattern": {name: n * adapters.alpha for name, n in ranks.items()},
-        "fan_in_fan_out": not all(place.layer.transposed for place in places),
+        "fan_in_fan_out": not all(place.layer.transposed for place in spots),
         "inference_mode": True,
     }
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
@@ -81,11 +85,14 @@ def export_adapter(
             with drafts.drafting(folder) as draft:
                 tensors.write(draft / _WEIGHTS, shapes, arrays.__getitem__, {_MARK: _base(model)})
                 files.write_json(draft / _CONFIG, settings)
-                drafts.commit(draft, destination.ADAPTER)
+                drafts.commit(draft, folder, destination.ADAPTER)
 
 
 def check_adapter(
-    subject: Task | Trainer | Stored, folder: Path, overwrite: bool, beside: Collection[Path]
+    subject: Task | Trainer | Stored,
+    folder: places.Place,
+    overwrite: bool,
+    beside: Collection[places.Place],
 ) -> tuple[Any, Adapters, dict[str, dict[str, Place]]]:
     """Raise unless the export can go ahead. Returns what it is of, by PEFT's modules."""
     if isinstance(subject, Stored):
@@ -136,12 +143,12 @@ def _base_name(model: Any) -> str | None:
     return None
 
 
-def _check_own(folder: Path, base: str, beside: Collection[Path]) -> None:
+def _check_own(folder: places.Place, base: str, beside: Collection[places.Place]) -> None:
     drafts.finish(folder)
     names = [x.name for x in folder.iterdir() if x.name[0] != "."]
     if _WEIGHTS in names and files.CONFIG not in names:
-        tensors.read(folder / _WEIGHTS)
-        if tensors.metadata(folder / _WEIGHTS).get(_MARK) == base:
+        tensors.read(file := download.local(folder, [_WEIGHTS]) / _WEIGHTS)
+        if tensors.metadata(file).get(_MARK) == base:
             return
     if others := sorted(x for x in names if not destination.is_beside(folder / x, beside)):
         raise Error(

@@ -1,7 +1,6 @@
 """Whether an export may go into a folder, and which of the files there it replaces."""
 
 import contextlib
-import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -13,10 +12,13 @@ import numpy as np
 
 from meshwright.distributed import agreement
 from meshwright.errors import Error, listing
-from meshwright.models.hub import drafts, files, lineage
+from meshwright.models.hub import download, drafts, files, lineage, tensors, uploads
 from meshwright.models.hub.contents import Contents, contents_of
 from meshwright.models.hub.lineage import Mark
 from meshwright.models.hub.loading import read_tensors
+from meshwright.storage import mirror, places
+from meshwright.storage.objects import ObjectPath
+from meshwright.storage.places import Named, Place
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -30,9 +32,9 @@ ADAPTER = ("adapter_config.json", "adapter_model.bin", "adapter_model.safetensor
 
 def check_destination(
     model: Any,
-    folder: str | os.PathLike[str],
+    folder: Named,
     overwrite: bool = False,
-    beside: Collection[Path] = (),
+    beside: Collection[Place] = (),
 ) -> None:
     """Raise `Error` on every process unless `model` could be exported to `folder`.
 
@@ -43,11 +45,18 @@ def check_destination(
         overwrite: Whether another model there may be replaced.
         beside: Where the same run writes other things. They do not make the folder another's.
     """
-    check(contents_of(model), Path(folder).expanduser(), overwrite, beside)
+    check(contents_of(model), places.locate(folder), overwrite, beside)
 
 
-def check(contents: Contents, folder: Path, overwrite: bool, beside: Collection[Path]) -> None:
+def check(contents: Contents, folder: Place, overwrite: bool, beside: Collection[Place]) -> None:
     """`check_destination`, for a model that has been read."""
+    if isinstance(folder, ObjectPath) and folder.scheme == "s3":
+        for name, shape in contents.shapes.items():
+            if tensors.nbytes(shape) > uploads.LARGEST_S3_OBJECT:
+                raise Error(
+                    f"'{name}' takes over the 5 GiB that one upload to S3 can have. Export to a "
+                    "disk and copy that folder, or give a narrower dtype."
+                )
     with agreement.together(), writing(folder):
         if jax.process_index() == 0:
             check_writable(folder)
@@ -56,8 +65,11 @@ def check(contents: Contents, folder: Path, overwrite: bool, beside: Collection[
                 replaced_files(contents, folder, overwrite, beside)
 
 
-def check_writable(folder: Path) -> None:
+def check_writable(folder: Place) -> None:
     """Raise unless `folder` can be written, or made."""
+    if isinstance(folder, ObjectPath):
+        uploads.check_writable(folder)
+        return
     if re.fullmatch(r".*/models--[^/]+/snapshots/.+", folder.resolve().as_posix()):
         raise Error(
             f"'{folder}' is in the cache of the Hugging Face Hub, where the export would "
@@ -68,7 +80,7 @@ def check_writable(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Place) -> Iterator[None]:
     """Turn a failure of the file system into an `Error`."""
     try:
         yield
@@ -80,13 +92,13 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def replaced_files(
-    contents: Contents, folder: Path, overwrite: bool, beside: Collection[Path]
+    contents: Contents, folder: Place, overwrite: bool, beside: Collection[Place]
 ) -> set[str]:
     """The files in `folder` that must not outlast the export. Raises if they are not its own."""
-    names = {name for name in os.listdir(folder) if not name.startswith(".")}
+    names = {name for name in places.names(folder) if not name.startswith(".")}
     weights = set(filter(_WEIGHTS.fullmatch, names))
     with contextlib.suppress(Error):
-        weights |= names.intersection(files.shard_names(folder))
+        weights |= names.intersection(files.shard_names(download.local(folder, [files.INDEX])))
     of_a_model = weights | names.intersection([files.CONFIG, *files.COMPANIONS, *ADAPTER])
     if folders := sorted(
         name for name in of_a_model - {files.TEMPLATES} if (folder / name).is_dir()
@@ -95,17 +107,18 @@ def replaced_files(
     others = {name for name in names - of_a_model if not is_beside(folder / name, beside)}
     if overwrite or not (of_a_model or others):
         return of_a_model
+    copy = download.local(folder)
     try:
-        stored = read_tensors(contents.form, folder)
+        stored = read_tensors(contents.form, copy)
     except Error:
         stored = {}
-    mark = Mark.of(folder) if stored else None
+    mark = Mark.of(copy) if stored else None
     source = contents.source
-    if source and source.folder == folder.resolve():
+    if source and source.folder == copy.resolve():
         untouched = lineage.digest(stored) == source.digest if weights else not source.digest
         if untouched:
             return of_a_model.difference(ADAPTER)
-    if stored and _is_earlier_export(contents, folder, stored, mark):
+    if stored and _is_earlier_export(contents, copy, stored, mark):
         # A tokenizer that the user added stays, and so does the last copy of a lost source's.
         lost = contents.origin is not None and not contents.origin.folder.exists()
         return weights | (of_a_model.intersection(mark.companions) if mark and not lost else set())
@@ -116,9 +129,9 @@ def replaced_files(
     )
 
 
-def is_beside(entry: Path, outputs: Collection[Path]) -> bool:
-    entry, paths = entry.resolve(), [output.expanduser().resolve() for output in outputs]
-    return any(path.is_relative_to(entry) or path == entry.parent for path in paths)
+def is_beside(entry: Place, outputs: Collection[Place]) -> bool:
+    own, *paths = (mirror.path_of(places.locate(x)).resolve() for x in (entry, *outputs))
+    return any(path.is_relative_to(own) or path == own.parent for path in paths)
 
 
 def _is_earlier_export(

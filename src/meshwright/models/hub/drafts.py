@@ -15,21 +15,25 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from meshwright.errors import Error
-from meshwright.models.hub import files
+from meshwright.models.hub import files, uploads
+from meshwright.storage.objects import ObjectPath
+from meshwright.storage.places import Place
 
 _PREFIX = ".saving-"
 # The second form is that of `disk.replacing`.
 _ABANDONED = re.compile(rf"{re.escape(_PREFIX)}\w+|\.[0-9a-f]{{32}}\.draft")
-# What a library looks for first, in a model's folder and in an adapter's.
-_LAST = (files.CONFIG, "adapter_config.json")
 _COMMITTED = ".committed-export"
 # In a draft, the list of the folder's files that go when it is moved into place.
 _STALE = ".stale.json"
 
 
+def drafting(folder: Place) -> contextlib.AbstractContextManager[Path]:
+    """An empty draft for `folder`. Unless the block commits it, the folder is left as it was."""
+    return uploads.drafting(folder) if isinstance(folder, ObjectPath) else _drafting(folder)
+
+
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An empty draft in `folder`. Unless the block commits it, the folder is left as it was."""
+def _drafting(folder: Path) -> Iterator[Path]:
     absent = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -46,8 +50,11 @@ def drafting(folder: Path) -> Iterator[Path]:
         raise
 
 
-def commit(draft: Path, stale: Collection[str]) -> None:
+def commit(draft: Path, folder: Place, stale: Collection[str]) -> None:
     """Move a draft's files into its folder, and remove the `stale` files there."""
+    if isinstance(folder, ObjectPath):
+        uploads.commit(draft, folder, stale)
+        return
     files.write_json(draft / _STALE, {"files": sorted(set(stale) - set(os.listdir(draft)))})
     for path in filter(Path.is_file, draft.rglob("*")):
         with path.open("rb") as file:
@@ -58,14 +65,20 @@ def commit(draft: Path, stale: Collection[str]) -> None:
     _move_into_place(draft.parent)
 
 
-def finish(folder: Path) -> None:
+def finish(folder: Place) -> None:
     """Complete an export to `folder` that was killed after its files were written."""
-    if not os.path.isdir(folder / _COMMITTED):
-        return
     try:
-        with _locked(folder):
-            _move_into_place(folder)
+        if isinstance(folder, ObjectPath):
+            uploads.finish(folder)
+        elif os.path.isdir(folder / _COMMITTED):
+            with _locked(folder):
+                _move_into_place(folder)
     except OSError as error:
+        if isinstance(folder, ObjectPath):
+            raise Error(
+                f"'{folder}' cannot be read, or an export to it completed: {error.strerror}. "
+                "Check the address and the credentials."
+            ) from None
         raise Error(
             f"An export to '{folder}' was cut short, and cannot be completed: {error.strerror}. "
             "Make the folder writable, or use a copy of it."
@@ -77,7 +90,7 @@ def _move_into_place(folder: Path) -> None:
     draft = folder / _COMMITTED
     if draft.is_symlink() or not draft.is_dir():
         return
-    for last in (name for name in _LAST if (draft / name).exists()):
+    for last in (name for name in files.FIRST_READ if (draft / name).exists()):
         stale = files.read_json(draft / _STALE).get("files", ())
         (folder / last).unlink(missing_ok=True)
         new = sorted(set(os.listdir(draft)) - {_STALE, last})

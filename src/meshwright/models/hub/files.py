@@ -8,6 +8,8 @@ from meshwright.errors import Error
 from meshwright.parsing import parse
 
 CONFIG = "config.json"
+#: What a library looks for first, in a model's folder and in an adapter's.
+FIRST_READ = (CONFIG, "adapter_config.json")
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"

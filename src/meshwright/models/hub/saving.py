@@ -11,12 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshwright.distributed import agreement
+from meshwright.distributed import agreement, watchdog
 from meshwright.errors import Error, whole_number
-from meshwright.models.hub import destination, drafts, files, tensors
+from meshwright.models.hub import destination, drafts, files, tensors, uploads
 from meshwright.models.hub.contents import Contents, Shapes, contents_of
 from meshwright.models.hub.lineage import Mark
 from meshwright.models.hub.variables import weight_type
+from meshwright.storage.objects import ObjectPath
+from meshwright.storage.places import Named, Place, locate
 from meshwright.task import Task
 from meshwright.training.trainer import Trainer
 
@@ -39,7 +41,8 @@ def save(
 
     Args:
         model: A model, or a `Trainer` of one. Only one tensor at a time is gathered.
-        folder: One that is absent or empty, the model's source, or its earlier export.
+        folder: One that is absent or empty, the model's source, or its earlier export. It may be
+            an address in `gs://` or `s3://`.
         dtype: The type to store the parameters in. By default, their own.
         shard_bytes: The most in one file, unless a single tensor is larger.
         overwrite: Accept any folder, and replace the model in it. Other files there stay.
@@ -47,14 +50,15 @@ def save(
     export(model, folder, dtype, shard_bytes=shard_bytes, overwrite=overwrite)
 
 
+@watchdog.excused()
 def export(
     model: Any,
-    folder: str | os.PathLike[str],
+    folder: Named,
     dtype: Any = None,
     *,
     shard_bytes: int = _SHARD_BYTES,
     overwrite: bool = False,
-    beside: Collection[Path] = (),
+    beside: Collection[Place] = (),
     amend: Callable[[Path], None] | None = None,
 ) -> None:
     """`save`, for a command that adds to the export.
@@ -66,8 +70,10 @@ def export(
         raise TypeError("save takes a model or a Trainer. For a task, pass mw.Trainer(task).")
     if not isinstance(overwrite, bool):
         raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
-    contents, folder = contents_of(model, weight_type(dtype)), Path(folder).expanduser()
-    shards = _shards(contents.shapes, whole_number("shard_bytes", shard_bytes))
+    contents, folder = contents_of(model, weight_type(dtype)), locate(folder)
+    limit = whole_number("shard_bytes", shard_bytes)
+    limit = min(limit, uploads.SHARD_BYTES) if isinstance(folder, ObjectPath) else limit
+    shards = _shards(contents.shapes, limit)
     destination.check(contents, folder, overwrite, beside)
     order = [name for shard in shards.values() for name in tensors.in_file_order(shard)]
     # The tensors of a stack's entries follow each other, and one gather serves them all.
@@ -86,13 +92,13 @@ def export(
                     if amend is not None:
                         amend(draft)
                     stale = destination.replaced_files(contents, folder, overwrite, beside)
-                    drafts.commit(draft, stale)
+                    drafts.commit(draft, folder, stale)
         finally:
             # Gathering takes every process, even once the first has failed to write.
             for path in pending if jax.process_count() > 1 else ():
                 contents.gather(path)
     if isinstance(model, Trainer) and model._job.folders:
-        from meshwright.training.checkpoints.saving import note_export  # Orbax is slow to load.
+        from meshwright.training.checkpoints.saving import note_export
 
         note_export(model._job)
 

@@ -1,76 +1,106 @@
-"""A run's folder: its checkpoints in the order of saving, and the draft of the next."""
+"""A run's folder: its checkpoints in the order of saving, and the drafts of the next.
+
+A draft is committed by its list of checksums, which is written last. On a disk it has a hidden name
+until then. A bucket cannot rename, so there it holds a marker instead, which is written first and
+tells a draft from a checkpoint that has lost its list.
+"""
 
 import contextlib
+import dataclasses
 import os
 import re
 import secrets
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from meshwright import disk
 from meshwright.errors import Error
-from meshwright.training.checkpoints.sums import flush
-
-Folder = str | os.PathLike[str]
+from meshwright.storage import places
+from meshwright.storage.objects import ObjectPath
+from meshwright.storage.places import Named, Place
+from meshwright.training.checkpoints import sums
 
 _NAME = re.compile(r"(\d{6,})-step-(\d+)", re.ASCII)
 _FROZEN = re.compile(r"frozen-[0-9a-f]{16}")
+_OURS = re.compile(f"{_NAME.pattern}|{_FROZEN.pattern}", re.ASCII)
 # Nothing under such a name is ever read: it is half written, or half deleted.
-_DRAFT = re.compile(rf"\.({_NAME.pattern}|{_FROZEN.pattern})\.[0-9a-f]{{8}}", re.ASCII)
+_HIDDEN = re.compile(rf"\.({_OURS.pattern})\.[0-9a-f]{{8}}", re.ASCII)
+_UNFINISHED = ".unfinished"
 
 
-def locate(folder: Folder) -> Path:
-    """The absolute path of a folder that the user named."""
-    if not isinstance(folder, str | os.PathLike):
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """What will be called `name` in `folder`. Its `token` is that of one save."""
+
+    folder: Place
+    name: str
+    token: str
+
+    @property
+    def place(self) -> Place:
+        """Where it is written."""
+        on_disk = isinstance(self.folder, Path)
+        return self.folder / (hidden_name(self.name, self.token) if on_disk else self.name)
+
+    def begin(self) -> None:
+        if isinstance(self.place, Path):
+            self.place.mkdir(parents=True)
+        else:
+            places.write(self.place / _UNFINISHED, b"")
+
+    def commit(self, listed: bytes) -> None:
+        """Make it appear, whole, in one atomic step. `listed` are its checksums."""
+        places.write(self.place / sums.LIST, listed)
+        if isinstance(self.place, Path):
+            disk.flush(self.place)
+            self.place.rename(self.place.with_name(self.name))
+            disk.flush(self.place.parent)
+        else:
+            with contextlib.suppress(OSError):  # Beside the list it means nothing.
+                (self.place / _UNFINISHED).unlink()
+
+    def abandon(self) -> None:
+        """Remove it, unless it was committed. What is left of it goes at the next save."""
+        with contextlib.suppress(OSError):
+            if isinstance(self.place, Path) or not places.is_file(self.place / sums.LIST):
+                places.remove(self.place, _UNFINISHED)
+
+
+def locate(folder: Named) -> Place:
+    """The absolute path, or the address, of a folder that the user named."""
+    if not isinstance(folder, str | os.PathLike | ObjectPath):
         raise TypeError(f"A checkpoint folder must be a path, not {type(folder).__name__}.")
-    if not str(folder) or "://" in str(folder):
+    if not str(folder):
+        raise Error("'' is no folder for checkpoints. Name one that every process sees.")
+    place = places.locate(folder).resolve()
+    if isinstance(place, Path) and "\\" in place.as_posix():
         raise Error(
-            f"'{folder}' is no folder for checkpoints. Name one on a file system that every "
-            "process sees; mount a bucket to use it."
+            f"Orbax would take the backslash in '{place}' for a slash. Name another folder."
         )
-    path = Path(folder).expanduser().resolve()
-    if "\\" in path.as_posix():
-        raise Error(f"Orbax would take the backslash in '{path}' for a slash. Name another folder.")
-    return path
+    return place
 
 
-def checkpoints(folder: Path) -> list[Path]:
+def checkpoints(folder: Place) -> list[Place]:
     """The checkpoints in a folder, starting with the one that was saved last."""
-    try:
-        found = [path for path in folder.iterdir() if _NAME.fullmatch(path.name)]
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise unusable(folder, error) from None
-    return sorted(found, key=_numbers, reverse=True)
+    with using(folder):
+        found = [folder / name for name in places.names(folder) if _NAME.fullmatch(name)]
+        return sorted((x for x in found if not _is_draft(x)), key=_numbers, reverse=True)
 
 
-def step_of(checkpoint: Path) -> int:
+def is_committed(place: Place) -> bool:
+    with using(place.parent):
+        return places.is_file(place / sums.LIST)
+
+
+def step_of(checkpoint: Place) -> int:
     """The step that a checkpoint's name gives."""
     return _numbers(checkpoint)[1]
 
 
-def new_draft(folder: Path, step: int) -> Path:
-    """Make the folder in which the next checkpoint is written, and remove abandoned ones."""
-    serial = max((_numbers(path)[0] for path in checkpoints(folder)), default=0) + 1
-    draft = _draft(folder / f"{serial:06}-step-{step}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.iterdir():
-            if _DRAFT.fullmatch(path.name):
-                discard(path)
-        draft.mkdir()
-    except OSError as error:
-        raise unusable(folder, error) from None
-    return draft
-
-
-def commit(draft: Path, keep: int | None, is_own: Callable[[Path], bool]) -> None:
-    """Turn a draft into a checkpoint in one atomic step, and only then remove its run's oldest."""
-    draft.rename(draft.with_name(draft.stem.removeprefix(".")))
-    flush(draft.parent)
-    for old in list(filter(is_own, checkpoints(draft.parent)))[keep:] if keep else ():
-        discard(old.rename(_draft(old)))
+def next_name(folder: Place, step: int) -> str:
+    """That of the next checkpoint. It is no draft's, whose writer may yet wake up."""
+    found = (_numbers(folder / name)[0] for name in places.names(folder) if _NAME.fullmatch(name))
+    return f"{max(found, default=0) + 1:06}-step-{step}"
 
 
 def new_frozen_name() -> str:
@@ -78,40 +108,74 @@ def new_frozen_name() -> str:
     return f"frozen-{secrets.token_hex(8)}"
 
 
+def new_token() -> str:
+    return secrets.token_hex(4)
+
+
+def hidden_name(name: str, token: str) -> str:
+    return f".{name}.{token}"
+
+
 def is_frozen_name(name: object) -> bool:
     return isinstance(name, str) and bool(_FROZEN.fullmatch(name))
 
 
-def commit_frozen(copy: Path) -> None:
-    """Move a copy out of the draft in which it was written."""
-    copy.rename(copy.parents[1] / copy.name)
-    flush(copy.parents[1])
+def remove_drafts(folder: Place, marked: bool = True) -> None:
+    """Remove what saves that were killed have left: under hidden names, and if asked, `marked`."""
+    for name in places.names(folder):
+        with contextlib.suppress(OSError):
+            if _HIDDEN.fullmatch(name) or (
+                marked and _OURS.fullmatch(name) and _is_draft(folder / name)
+            ):
+                places.remove(folder / name, _UNFINISHED)
 
 
-def prune_frozen(folder: Path, name_in: Callable[[Path], str | None]) -> None:
+def prune(folder: Place, keep: int | None, is_own: Callable[[Place], bool]) -> None:
+    """Remove all but a run's last `keep` checkpoints."""
+    for old in list(filter(is_own, checkpoints(folder)))[keep:] if keep else ():
+        _remove(old)
+
+
+def prune_frozen(folder: Place, name_in: Callable[[Place], str | None]) -> None:
     """Remove the copies that no checkpoint uses, under any name, unless one does not say."""
-    inside = list(folder.iterdir())
-    if copies := {path.name for path in inside if is_frozen_name(path.name)}:
-        users = (x for x in inside if x.name not in copies and (x / "arrays").is_dir())
+    inside = places.names(folder)
+    if copies := set(filter(is_frozen_name, inside)):
+        others = (folder / x for x in inside if x not in copies and not _HIDDEN.fullmatch(x))
         with contextlib.suppress(Error):
-            for name in copies - {name_in(x) for x in users if not _DRAFT.fullmatch(x.name)}:
-                discard((folder / name).rename(_draft(folder / name)))
+            for name in copies - {name_in(x) for x in others if (x / "arrays").exists()}:
+                _remove(folder / name)
 
 
-def discard(draft: Path) -> None:
-    """Remove a draft. What is left of it goes at the next save."""
-    shutil.rmtree(draft, ignore_errors=True)
+@contextlib.contextmanager
+def using(folder: Place) -> Iterator[None]:
+    """Turn a failure to list or write a folder into an `Error`."""
+    try:
+        yield
+    except OSError as error:
+        fix = "Name another folder."
+        if isinstance(folder, ObjectPath):
+            fix = "Check the address and the credentials" + (
+                ", and AWS_ENDPOINT_URL if the store is not AWS." if folder.scheme == "s3" else "."
+            )
+        raise Error(f"Cannot keep checkpoints in '{folder}': {error.strerror}. {fix}") from None
 
 
-def unusable(folder: Path, error: OSError) -> Error:
-    """The error for a folder that cannot be listed or written."""
-    return Error(f"Cannot keep checkpoints in '{folder}': {error.strerror}. Name another folder.")
+def _is_draft(place: Place) -> bool:
+    return places.is_file(place / _UNFINISHED) and not places.is_file(place / sums.LIST)
 
 
-def _draft(checkpoint: Path) -> Path:
-    return checkpoint.with_name(f".{checkpoint.name}.{secrets.token_hex(4)}")
+def _remove(checkpoint: Place) -> None:
+    """First make it a draft again, so that a kill leaves nothing that looks damaged."""
+    if isinstance(checkpoint, Path):
+        hidden = checkpoint.with_name(hidden_name(checkpoint.name, new_token()))
+        checkpoint = checkpoint.rename(hidden)
+    else:
+        places.write(checkpoint / _UNFINISHED, b"")
+        (checkpoint / sums.LIST).unlink()
+    with contextlib.suppress(OSError):
+        places.remove(checkpoint, _UNFINISHED)
 
 
-def _numbers(checkpoint: Path) -> tuple[int, int]:
+def _numbers(checkpoint: Place) -> tuple[int, int]:
     serial, _, step = checkpoint.name.split("-")
     return int(serial), int(step)

@@ -4,10 +4,10 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from meshwright.errors import Error
 from meshwright.runtime.guard import optimizer_graph
+from meshwright.storage.places import Place
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints.record import Record, describe_arrays
 from meshwright.training.checkpoints.shards import Name
@@ -28,7 +28,7 @@ class Match:
     """New counters, such as a schedule's. A new hyperparameter is in neither."""
 
 
-def match(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> Match:
+def match(record: Record, task: TracedTask, checkpoint: Place, advice: str) -> Match:
     """Raises `Error`, with the paths that differ, if this is another model or optimizer."""
     here, there = describe_arrays(task), record.arrays
     variables = {path: path for path in here["variables"] if path in there["variables"]}
@@ -63,7 +63,7 @@ def match(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> Ma
     return Match(names, tuple(("slots", p) for p in new if p.rpartition("/")[2] == "count"))
 
 
-def require_alpha(record: Record, task: TracedTask, checkpoint: Path, advice: str) -> None:
+def require_alpha(record: Record, task: TracedTask, checkpoint: Place, advice: str) -> None:
     """Raise if the task would scale the saved adapters otherwise."""
     adapters = task.task.adapters
     if adapters and record.adapters and record.adapters["alpha"] != adapters.alpha:

@@ -3,15 +3,16 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from meshwright.errors import Error
 from meshwright.plans import file as plan_file
 from meshwright.sharding.digests import summary
+from meshwright.storage import places
+from meshwright.storage.places import Place
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints.shards import frozen_paths, state_shapes
-from meshwright.training.checkpoints.sums import DamagedError
+from meshwright.training.checkpoints.sums import DamagedError, reading
 from meshwright.training.identity import Run
 from meshwright.training.job import Job
 from meshwright.training.position import Position
@@ -64,19 +65,21 @@ class Record:
             model=getattr(job.task.outline, "meshwright_description", lambda: None)(),
         )
 
-    def write(self, checkpoint: Path) -> None:
+    def write(self, checkpoint: Place) -> None:
         fields = {"format_version": FORMAT, **dataclasses.asdict(self)}
-        (checkpoint / FILE).write_text(json.dumps(fields, indent=1) + "\n", newline="\n")
+        places.write(checkpoint / FILE, f"{json.dumps(fields, indent=1)}\n".encode())
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "Record":
+    def read(cls, checkpoint: Place) -> "Record":
+        with reading(checkpoint, FILE):
+            text = places.read(checkpoint / FILE)
         try:
-            fields = json.loads((checkpoint / FILE).read_bytes())
+            fields = json.loads(text)
             if (version := fields.pop("format_version")) in (1, FORMAT):
                 fields = _from_format_1(fields) if version == 1 else fields
                 parts = {"data": Position, "run": Run, "loss_scale": LossScale}
                 return cls(**fields | {key: kind(**fields[key]) for key, kind in parts.items()})
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedError(f"'{FILE}' cannot be read ({error!r})") from None
         raise Error(
             f"The checkpoint '{checkpoint}' has format version {version}, and this Meshwright "

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from meshwright.planner.review import with_microbatches
 from meshwright.plans.plan import Plan
 from meshwright.sharding.digests import summary
 from meshwright.sharding.patterns import select
+from meshwright.storage.places import Place
 from meshwright.training.checkpoints import shards
 from meshwright.training.checkpoints.matching import Match, constant_slots, match, require_alpha
 from meshwright.training.checkpoints.reading import Opened, newest
@@ -26,7 +26,7 @@ _UPDATES = "gradient_step"
 
 
 def restore(
-    job: Job, folder: Path, check: Callable[[Record, Path], None] = lambda *_: None
+    job: Job, folder: Place, check: Callable[[Record, Place], None] = lambda *_: None
 ) -> None:
     """Put the job where a checkpoint was, if it passes `check`. If this raises, nothing changes."""
     checkpoint, blocks = newest(folder, functools.partial(_read, job, check))
@@ -42,7 +42,7 @@ def restore(
     job.frozen_copies = {home: frozen["name"]} if alike else {}
 
 
-def warm_start(job: Job, folder: Path, patterns: Sequence[str]) -> None:
+def warm_start(job: Job, folder: Place, patterns: Sequence[str]) -> None:
     """Take the variables that the patterns match, and nothing else."""
     if not patterns:
         raise Error("only is empty. Give patterns for the variables to take, such as 'body/.*'.")
@@ -85,7 +85,7 @@ def _merged(
 
 
 def _read(
-    job: Job, check: Callable[[Record, Path], None], checkpoint: Opened
+    job: Job, check: Callable[[Record, Place], None], checkpoint: Opened
 ) -> dict[Name, Blocks]:
     record, advice = checkpoint.record, "Use the task that saved it, or another folder."
     found = match(record, job.task, checkpoint.path, advice)

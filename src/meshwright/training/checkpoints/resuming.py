@@ -1,11 +1,11 @@
 """`fit`'s resume, which is automatic, and so must tell its own run from another."""
 
 import dataclasses
-from pathlib import Path
 
 from meshwright.distributed.agreement import from_first
 from meshwright.errors import listing
 from meshwright.sharding.digests import summary
+from meshwright.storage.places import Place
 from meshwright.task import traced
 from meshwright.training.checkpoints import reading, restoring, shards
 from meshwright.training.checkpoints.record import Record
@@ -15,10 +15,10 @@ from meshwright.training.position import Reader
 from meshwright.variables.sources import loaded_weights
 
 
-def resume(job: Job, folder: Path, reader: Reader) -> bool:
+def resume(job: Job, folder: Place, reader: Reader) -> bool:
     """Restore from `folder`, unless it has no checkpoint or the job has used it before."""
 
-    def check(record: Record, checkpoint: Path) -> None:
+    def check(record: Record, checkpoint: Place) -> None:
         causes = [_other_start(job, record), from_first(_other_data(record, reader.facts))]
         if found := [cause for cause in causes if cause]:
             heading = f"The checkpoint '{checkpoint}' is of another run."

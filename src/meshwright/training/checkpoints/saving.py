@@ -11,17 +11,20 @@ import json
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshwright.distributed.agreement import from_first, together
+from meshwright.distributed import watchdog
+from meshwright.distributed.agreement import barrier, from_first, together
 from meshwright.errors import Error, listing
+from meshwright.storage import places
+from meshwright.storage.places import Place
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints import folders, lock, shards, store, sums
+from meshwright.training.checkpoints.folders import Draft
 from meshwright.training.checkpoints.matching import match
 from meshwright.training.checkpoints.record import ARRAYS, FILE, Record
 from meshwright.training.checkpoints.shards import Name, Shards
@@ -31,35 +34,35 @@ from meshwright.training.job import Job
 # These releases start no thread once the main one has ended, so a save could not outlive it.
 ENDS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 
+_TESTED_AT_ONCE = 2**20
+
 _writer = concurrent.futures.thread.ThreadPoolExecutor(1, "meshwright-checkpoint")
 _in_flight: list[concurrent.futures.Future[None]] = []
 
 
-def start(job: Job, folder: Path, keep: int | None) -> None:
+@watchdog.excused()
+def start(job: Job, folder: Place, keep: int | None) -> None:
     """Start saving. The job may take its next step at once."""
     settle()
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock.holding(job, folder))
-        name = None
+        fixed = {("variables", path) for path in shards.frozen_paths(job.task)}
+        begun = None
         with together():
             if jax.process_index() == 0:
-                if folder not in job.folders:
-                    _check_earlier_run(job, folder)
-                name = folders.new_draft(folder, job.steps).name
-        draft = folder / from_first(name)
+                begun = _begin(job, folder, bool(fixed))
+        token, name, copy, is_new = from_first(begun)
         job.folders.add(folder)
-        fixed = {("variables", path) for path in shards.frozen_paths(job.task)}
         arrays = shards.snapshot(job.task, job.engine, shards.state_shapes(job.task).keys() - fixed)
         job.run = job.run.with_sources(shards.weight_digests(job.task, job.run, arrays))
-        copy, frozen = job.frozen_copies.get(folder), {}
-        if fixed and not from_first(copy is not None and (folder / copy).is_dir()):
-            copy = job.frozen_copies[folder] = from_first(folders.new_frozen_name())
+        drafts = {Draft(folder, name, token): arrays}
+        if is_new:
+            job.frozen_copies[folder] = copy
             frozen = shards.snapshot(job.task, job.engine, fixed)
+            drafts = {Draft(folder, copy, token): frozen, **drafts}
         record = Record.of(job, copy)
         job.checkpoint = record.name
-        _in_flight.append(
-            _writer.submit(_save, job.task, draft, record, arrays, frozen, keep, stack.pop_all())
-        )
+        _in_flight.append(_writer.submit(_save, job.task, drafts, record, keep, stack.pop_all()))
 
 
 def note_export(job: Job) -> None:
@@ -96,7 +99,23 @@ def settle() -> None:
         warnings.warn(str(error), stacklevel=4)
 
 
-def _check_earlier_run(job: Job, folder: Path) -> None:
+def _begin(job: Job, folder: Place, has_frozen: bool) -> tuple[str, str, str | None, bool]:
+    """The save's token, the names of the checkpoint and its frozen copy, and if that is new."""
+    if folder not in job.folders:
+        _check_earlier_run(job, folder)
+    copy = job.frozen_copies.get(folder)
+    is_new = has_frozen and not (copy and folders.is_committed(folder / copy))
+    copy = folders.new_frozen_name() if is_new else copy
+    with _explained(folder, job.steps):
+        lock.confirm(folder)
+        token, name = folders.new_token(), folders.next_name(folder, job.steps)
+        folders.remove_drafts(folder)
+        for each in filter(None, [name, copy if is_new else None]):
+            Draft(folder, each, token).begin()
+    return token, name, copy, is_new
+
+
+def _check_earlier_run(job: Job, folder: Place) -> None:
     """A resume takes the newest checkpoint, so it matters whose that was."""
     for newest in folders.checkpoints(folder)[:1]:
         with contextlib.suppress(sums.DamagedError):
@@ -105,90 +124,86 @@ def _check_earlier_run(job: Job, folder: Path) -> None:
             warnings.warn(
                 f"'{folder}' holds step {folders.step_of(newest)} of an earlier run, and step "
                 f"{job.steps} now takes its place as the newest. To go on with it, restore first.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
 
-def _is_of(run: Run, checkpoint: Path) -> bool:
+def _is_of(run: Run, checkpoint: Place) -> bool:
     try:
         return Record.read(checkpoint).run.id == run.id
     except Error:  # What does not say whose it is may be anyone's.
         return False
 
 
+@watchdog.excused()
 def _save(
     task: TracedTask,
-    draft: Path,
+    drafts: Mapping[Draft, dict[Name, Shards]],
     record: Record,
-    arrays: dict[Name, Shards],
-    frozen: dict[Name, Shards],
     keep: int | None,
     locked: contextlib.ExitStack,
 ) -> None:
-    first = jax.process_index() == 0
+    """Every process writes its blocks. The first then commits the drafts, in their order."""
+    first, (*_, last) = jax.process_index() == 0, drafts
+    names = {draft: list(arrays) for draft, arrays in drafts.items()}
     try:
-        with _explained(draft.parent, record.step):
+        with _explained(last.folder, record.step):
             try:
-                if frozen and record.frozen:
-                    copy = draft / record.frozen["name"]
-                    _write(
-                        task,
-                        copy,
-                        frozen,
-                        lambda: (copy / FILE).write_text(json.dumps(record.frozen)),
-                    )
-                    if first:
-                        folders.commit_frozen(copy)
-            except BaseException:  # The others wait for this process's arrays too.
-                store.barrier(_barrier(draft))
-                raise
-            _write(task, draft, arrays, lambda: record.write(draft))
-            if first:
-                folders.commit(draft, keep, functools.partial(_is_of, record.run))
-                folders.prune_frozen(draft.parent, _frozen_name)
-    finally:
+                for draft, arrays in drafts.items():
+                    _write_own(task, draft.place, arrays)
+            finally:  # A process that failed must not leave the others waiting.
+                for arrays in drafts.values():
+                    arrays.clear()
+                barrier(f"{last.token} written")
+            for draft in drafts if first else ():
+                _commit(draft, names[draft], record)
         if first:
-            folders.discard(draft)
+            _prune(last.folder, keep, record.run)
+    finally:
+        for draft in drafts if first else ():
+            draft.abandon()
         locked.close()
         # When one process ends, the launcher ends all, so none may finish before the commit.
-        store.barrier(f"{draft.name} ended")
+        barrier(f"{last.token} ended")
 
 
-def _write(
-    task: TracedTask, folder: Path, arrays: dict[Name, Shards], describe: Callable[[], object]
-) -> None:
-    """Every process writes its blocks. The first then indexes, describes and seals them."""
-    names = list(arrays)
-    try:
-        _write_own(task, folder, arrays)
-    finally:  # A process that failed must not leave the others waiting.
-        arrays.clear()
-        store.barrier(_barrier(folder))
-    if jax.process_index() == 0:
-        if not sums.all_noted(folder, jax.process_count()):
-            raise Error("another process did not write its part")
-        store.merge(folder / ARRAYS, names)
-        describe()
-        sums.seal(folder, FILE)
-
-
-def _barrier(folder: Path) -> str:
-    return f"{folder.name} written"
-
-
-def _write_own(task: TracedTask, folder: Path, arrays: Mapping[Name, Shards]) -> None:
+def _write_own(task: TracedTask, folder: Place, arrays: dict[Name, Shards]) -> None:
     if spoilt := _spoilt(task, arrays):
         raise Error(f"there are values that are not finite in {listing(spoilt)}")
-    if folders.is_frozen_name(folder.name) and folder.parent.is_dir():
-        folder.mkdir(exist_ok=True)
-    if not folder.is_dir():
+    if not folder.exists():
         raise Error(
             f"process {jax.process_index()} does not see that folder, and all must share it"
         )
-    sums.note(folder, store.write(folder / ARRAYS, arrays), jax.process_index())
+    own = store.write(folder / ARRAYS, arrays, jax.process_index())
+    arrays.clear()  # Reading the files back for their sums takes memory too.
+    sums.note(folder, own and f"{ARRAYS}/{own}", jax.process_index())
 
 
-def _frozen_name(checkpoint: Path) -> str | None:
+def _commit(draft: Draft, names: Sequence[Name], record: Record) -> None:
+    if not sums.all_noted(draft.place, jax.process_count()):
+        raise Error("another process did not write its part")
+    store.merge(draft.place / ARRAYS, names)
+    if folders.is_frozen_name(draft.name):
+        places.write(draft.place / FILE, json.dumps(record.frozen).encode())
+    else:
+        record.write(draft.place)
+    listed = sums.seal(draft.place, FILE)
+    lock.confirm(draft.folder)
+    draft.commit(listed)
+
+
+def _prune(folder: Place, keep: int | None, run: Run) -> None:
+    """The step is saved by now, and the next save removes what this one could not."""
+    try:
+        with folders.using(folder):
+            folders.prune(folder, keep, functools.partial(_is_of, run))
+            folders.prune_frozen(folder, _frozen_name)
+    except Error as error:
+        cause = error.__context__ or error
+        warnings.warn(f"Old checkpoints in '{folder}' were not removed: {cause}", stacklevel=1)
+
+
+def _frozen_name(checkpoint: Place) -> str | None:
     frozen = Record.read(checkpoint).frozen
     return frozen["name"] if frozen else None
 
@@ -202,16 +217,22 @@ def _spoilt(task: TracedTask, arrays: Mapping[Name, Shards]) -> list[str]:
         for name, array in arrays.items()
         if name in tests
         and jnp.issubdtype(array.dtype, jnp.inexact)
-        and any(map(tests[name], array.blocks.values()))
+        and any(tests[name](run) for block in array.blocks.values() for run in _runs(block))
     ]
 
 
+def _runs(block: np.ndarray) -> Iterator[np.ndarray]:
+    """A test of a whole block would take a quarter of its memory again."""
+    flat = block.ravel("K")
+    return (flat[at : at + _TESTED_AT_ONCE] for at in range(0, flat.size, _TESTED_AT_ONCE))
+
+
 @contextlib.contextmanager
-def _explained(folder: Path, step: int) -> Iterator[None]:
+def _explained(folder: Place, step: int) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        cause = str(error).partition(" [")[0]
+    except (OSError, Error) as error:
+        cause = getattr(error, "strerror", None) or error
         raise Error(
             f"Step {step} was not saved in '{folder}': {cause}.\nEarlier checkpoints are as they "
             "were. Remove the cause, then save or run again."
@@ -224,6 +245,6 @@ def _finish_at_exit() -> None:
             print(f"Error: {error}", file=sys.stderr)
 
 
-# Orbax hands work to thread pools, and those refuse it before `atexit` functions run. This hook,
+# A save hands work to thread pools, and those refuse it before `atexit` functions run. This hook,
 # which `concurrent.futures` uses too, is the only one that runs earlier.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

@@ -56,15 +56,15 @@ def snapshot(task: TracedTask, engine: Engine, names: Collection[Name]) -> dict[
         for portion, x in held.items()
         if x.size and (portion.kind, portion.path) in names
     }
-    mine = {portion: _to_write(x, turn) for turn, (portion, x) in enumerate(arrays.items())}
-    for shards in mine.values():
-        for shard in shards:
-            shard.data.copy_to_host_async()
+    mine = {
+        portion: [(shard.index, _copying(shard.data)) for shard in _to_write(x, turn)]
+        for turn, (portion, x) in enumerate(arrays.items())
+    }
     for portion, array in arrays.items():
         name, tile = (portion.kind, portion.path), array.sharding.shard_shape(array.shape)
         shape = (*shapes[name].shape, *array.shape[len(shapes[name].shape) :])
         so_far = found.get(name, Shards(shape, array.dtype, tile, {}))
-        blocks = {_box(portion, s.index, array.shape): _on_host(s) for s in mine[portion]}
+        blocks = {_box(portion, index, array.shape): _on_host(x) for index, x in mine[portion]}
         tile = tuple(map(math.gcd, tile, so_far.tile))
         found[name] = Shards(shape, array.dtype, tile, so_far.blocks | blocks)
     return found
@@ -138,9 +138,16 @@ def _to_write(array: jax.Array, turn: int) -> list[jax.Shard]:
     return [shard for shard in array.addressable_shards if shard.replica_id == replica]
 
 
-def _on_host(shard: jax.Shard) -> np.ndarray:
+def _copying(shard: jax.Array) -> jax.Array:
+    """JAX keeps a host copy for as long as its array lives, so it gets one that does not last."""
+    own = jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+    own.copy_to_host_async()
+    return own
+
+
+def _on_host(shard: jax.Array) -> np.ndarray:
     """On CPU the array would be a view of a buffer that the next step reuses."""
-    return np.array(shard.data, copy=True if shard.device.platform == "cpu" else None)
+    return np.array(shard, copy=True if next(iter(shard.devices())).platform == "cpu" else None)
 
 
 def _box(portion: Portion, index: Sequence[slice], shape: Shape) -> Box:

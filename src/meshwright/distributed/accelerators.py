@@ -1,0 +1,64 @@
+"""Dividing a host's accelerators among its processes, before JAX starts."""
+
+import dataclasses
+import itertools
+import os
+import subprocess
+
+from meshwright.errors import Error
+
+
+@dataclasses.dataclass(frozen=True)
+class Neighbours:
+    """This is number `index` of the `count` processes that the job has on this host."""
+
+    index: int
+    count: int
+    bound: int | None = None
+    """How many GPUs the scheduler has given to each, if it has."""
+    scheduled: bool = False
+    """Whether a wrapper may have given each its own `CUDA_VISIBLE_DEVICES`."""
+
+
+def own_gpus(neighbours: Neighbours) -> list[int] | None:
+    """This process's share of the GPUs that it sees, by their numbers. `None` leaves it to JAX."""
+    index, count = neighbours.index, neighbours.count
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if count > 1 and "TPU_ML_PLATFORM" in os.environ and "TPU_VISIBLE_CHIPS" not in os.environ:
+        raise Error(
+            f"This host has {count} processes, and one process takes all of a host's TPU chips. "
+            "Start one on each host."
+        )
+    if not (visible := _visible()):  # They are not NVIDIA's, if there are any.
+        return [index] if count > 1 else None
+    fewer = neighbours.scheduled and visible < count and visible * count <= _installed()
+    if visible == neighbours.bound or fewer:
+        return list(range(visible))
+    each, rest = divmod(visible, count)
+    if rest:
+        counts = ", ".join(str(n) for n in range(1, visible + 1) if visible % n == 0)
+        raise Error(
+            f"This host's {count} processes cannot share {visible} GPU{'s' * (visible > 1)} "
+            f"evenly. Start {counts} on each host, or change CUDA_VISIBLE_DEVICES. To try several "
+            "processes on CPUs, use --cpu-devices 1 or mw.initialize(cpu_devices=1)."
+        )
+    return list(range(index * each, (index + 1) * each))
+
+
+def _visible() -> int:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return _installed()
+    # CUDA reads the list up to the first entry that names no GPU.
+    names = (name.strip() for name in listed.split(","))
+    valid = itertools.takewhile(lambda x: x.isdecimal() or x.startswith(("GPU-", "MIG-")), names)
+    return len(list(valid))
+
+
+def _installed() -> int:
+    """The GPUs that the driver shows to this process."""
+    try:
+        answer = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith("GPU ") for line in answer.stdout.splitlines())
