@@ -71,6 +71,8 @@ def step_seconds(trainer):
 
 def main(folder, pins='{"data": 2}'):
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={folder}"
+    # A matmul that XLA hands to a second thread is missing from the trace.
+    os.environ["PJRT_NPROC"] = "1"
     mw.initialize(cpu_devices=1)
     task = ours.task()
     trainer = mw.Trainer(task, mw.plan(task, **json.loads(pins)))

@@ -89,7 +89,7 @@ def describe(plan):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2, help="an even number of CPU devices")
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps for each plan")
+    parser.add_argument("--rounds", type=int, default=20, help="timed steps for each plan")
     arguments = parser.parse_args()
     mw.initialize(cpu_devices=arguments.devices)
     with tempfile.TemporaryDirectory() as os.environ["MESHWRIGHT_CACHE"]:

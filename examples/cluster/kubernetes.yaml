@@ -1,6 +1,7 @@
 # Two pods of one job, with eight GPUs each: kubectl apply -f kubernetes.yaml
 # Set the image, which needs Meshwright, jax[cuda13,k8s] and train.py, and the volume claim, which
-# must be ReadWriteMany.
+# must be ReadWriteMany. Or give train.py a gs:// or s3:// address, and drop the claim.
+# This manifest has not been applied to a cluster: see docs/clusters.md.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -27,12 +28,26 @@ spec:
           image: your-image
           command: ["python", "train.py", "/checkpoints/run"]
           resources:
+            # Fit these to your nodes. The memory must hold /dev/shm, and during a save a copy
+            # of the weights and the optimizer state that the pod's GPUs have.
+            requests:
+              cpu: "64"
+              memory: 700Gi
+              nvidia.com/gpu: 8
             limits:
+              memory: 700Gi
               nvidia.com/gpu: 8
           volumeMounts:
             - name: checkpoints
               mountPath: /checkpoints
+            - name: shared-memory
+              mountPath: /dev/shm
       volumes:
+        # NCCL and data workers need more than the 64 MB that a container has by default.
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
+            sizeLimit: 16Gi
         - name: checkpoints
           persistentVolumeClaim:
             claimName: your-claim

@@ -186,7 +186,8 @@ class Trainer:
                 What it changes in the record also reaches `metrics` and `tensorboard`.
             metrics: A file to which each record is added as a line of JSON.
             tensorboard: A folder in which the records are written for TensorBoard.
-            prefetch: How many batches another thread reads ahead. With 0 there is no thread.
+            prefetch: How many batches another thread reads ahead. With 0, or batches in arrays on
+                several devices, there is no thread.
             progress: Whether the first process shows a progress bar on standard error.
             profile: A folder for a Perfetto trace of the three steps after the first. The measured
                 step time and MFU are then shown beside the plan's estimate.
