@@ -1,7 +1,9 @@
 """Eight simulated devices and a compilation cache, set before JAX starts."""
 
+import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("MESHWRIGHT_TEST_PLATFORM", "cpu")
 os.environ["KERAS_BACKEND"] = "jax"
@@ -19,6 +21,14 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+# These halve the time to compile. Processes that the tests start compile as a user's do.
+QUICK_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+with mock.patch.dict(os.environ, XLA_FLAGS=f"{QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}"):
+    jax.jit(abs)(1)  # XLA reads its flags once.
+# Tracing makes many objects, and few cycles.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def two_hosts():
 def test_two_hosts_run_a_pipeline_and_both_start_again_after_a_kill(
     two_hosts, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("MESHWRIGHT_HEARTBEAT", "8")
+    monkeypatch.setenv("MESHWRIGHT_HEARTBEAT", "6")
     steps = 14
     flags = ["-n", 1, "--hosts", 2, "--coordinator", f"{ADDRESSES[0]}:29500", "--restarts", 1]
     with contextlib.ExitStack() as stack:

@@ -188,8 +188,8 @@ def test_a_replicated_weight_is_written_once_and_read_in_shards(tmp_path, monkey
 
 
 def test_training_goes_on_while_a_save_is_written(new_trainer, straight, tmp_path, monkeypatch):
-    gate, write = threading.Event(), store.write
-    monkeypatch.setattr(store, "write", lambda *given: gate.wait(60) and write(*given))
+    gate, merge = threading.Event(), store.merge
+    monkeypatch.setattr(store, "merge", lambda *given: gate.wait(60) and merge(*given))
 
     def on_step(step, _):
         if step == 4:
