@@ -32,7 +32,16 @@ gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture
-def compiled_step():
+def default_emitters(monkeypatch):
+    """Steps compile as a user's do, for a test of what XLA's passes make of them."""
+    from meshwright.hardware.targets import Target
+
+    if "fusion_emitters" in QUICK_FLAGS:
+        monkeypatch.setattr(Target, "compiler_options", {"xla_cpu_use_fusion_emitters": True})
+
+
+@pytest.fixture
+def compiled_step(default_emitters):
     """The text of the program that a plan with one stage runs for the task's example."""
     from meshwright.hardware.targets import Target
     from meshwright.runtime.dry_run import dry_run

@@ -162,7 +162,7 @@ def test_optimizers_behave_as_on_one_device(optimizer):
 
 
 @pytest.mark.parametrize("pins", [{}, {"microbatches": 2}, {"shard": "weights"}, {"tensor": 2}])
-def test_complex_weights_train_whether_the_loss_reads_them_or_not(pins):
+def test_complex_weights_train_whether_the_loss_reads_them_or_not(pins, default_emitters):
     def init():
         return {name: jnp.full(4, 0.3 + 0.2j) for name in ("read", "unread")}
 
