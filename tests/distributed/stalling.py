@@ -34,6 +34,8 @@ def batches():
 def be_slow(step, _):
     if step == 1 and jax.process_index() == victim:
         jax.jit(lambda x: time.sleep(LONG) or x)(1.0)
+        for _ in range(20):  # Many short ones add up too.
+            jax.jit(lambda x: time.sleep(LONG / 25) or x)(1.0)
         from meshwright.training.checkpoints import store
 
         write = store.write

@@ -14,8 +14,8 @@ class Neighbours:
 
     index: int
     count: int
-    bound: int | None = None
-    """How many GPUs the scheduler has given to each, if it has."""
+    allotted: int | None = None
+    """How many GPUs the scheduler has given to each. One that sees no more has its own."""
     scheduled: bool = False
     """Whether a wrapper may have given each its own `CUDA_VISIBLE_DEVICES`."""
 
@@ -30,10 +30,10 @@ def own_gpus(neighbours: Neighbours) -> list[int] | None:
             f"This host has {count} processes, and one process takes all of a host's TPU chips. "
             "Start one on each host."
         )
-    if not (visible := _visible()):  # They are not NVIDIA's, if there are any.
+    if not (visible := _visible()):  # If there are any, nothing tells how many.
         return [index] if count > 1 else None
     fewer = neighbours.scheduled and visible < count and visible * count <= _installed()
-    if visible == neighbours.bound or fewer:
+    if visible <= (neighbours.allotted or 0) or fewer:
         return list(range(visible))
     each, rest = divmod(visible, count)
     if rest:
@@ -47,7 +47,8 @@ def own_gpus(neighbours: Neighbours) -> list[int] | None:
 
 
 def _visible() -> int:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    variables = (f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROCR"))
+    if (listed := next((os.environ[x] for x in variables if x in os.environ), None)) is None:
         return _installed()
     # CUDA reads the list up to the first entry that names no GPU.
     names = (name.strip() for name in listed.split(","))

@@ -47,14 +47,22 @@ def _tasks(environment: Environment) -> Neighbours | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or "")
     counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
     node, index = _number(environment, "SLURM_NODEID") or 0, _number(environment, "SLURM_LOCALID")
-    count = counts[node] if node < len(counts) else _number(environment, "SLURM_NTASKS_PER_NODE")
+    tasks = _number(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 0
+    nodes = _number(environment, "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+    count = counts[node] if node < len(counts) else nodes and -(-tasks // nodes)
     if not count or index is None:
         return None
-    # `--gpus-per-task=[type:]N` binds, and so do `--gpu-bind` and `--tres-bind`.
+    return Neighbours(index, count, _gpus_of_a_task(environment, count), scheduled=True)
+
+
+def _gpus_of_a_task(environment: Environment, tasks: int) -> int:
+    """By `--gpus-per-task=[type:]N`, by the binding that other flags ask for, or by the node's."""
     binding = environment.get("SLURM_GPU_BIND", "") + environment.get("SLURM_TRES_BIND", "")
     given = re.findall(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))
-    given += re.findall(r"per_task:(\d+)", binding) + ["1"] * len(re.findall("single|map", binding))
-    return Neighbours(index, count, int(given[0]) if given else None, scheduled=True)
+    given += re.findall(r"per_task:(\d+)", binding)
+    if given or re.search("single|map", binding):
+        return int(given[0]) if given else 1
+    return (_number(environment, "SLURM_GPUS_ON_NODE") or 0) // tasks
 
 
 def _mpirun(environment: Environment) -> bool:

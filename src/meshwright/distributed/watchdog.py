@@ -1,11 +1,13 @@
 """Ending a job in which a process is alive but stuck, and saying which and where.
 
-Each process has a thread that counts how long its main thread has been in one place. One that has
-been still for a while posts its `Status` on JAX's coordinator. So a job that runs sends nothing.
+Each process has a thread that counts how long its main thread has been in one place. At each tick
+it posts on JAX's coordinator either that it is busy or its `Status`. A process that waits gives up
+once no process has been busy for all the ticks.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import queue
@@ -160,28 +162,24 @@ class _Board:
     """The key-value store of JAX's coordinator. A job of one process has none."""
 
     def __init__(self, several: bool) -> None:
-        self._posted, self._client = dict[str, str](), None
+        self._name, self._client = secrets.token_hex(8), None
         if several:
             from orbax.checkpoint import multihost  # JAX has no public way to its coordinator.
 
-            self._client = multihost.get_jax_distributed_client()
-        self._name = secrets.token_hex(8)
+            self._client = multihost.get_jax_distributed_client
 
     def post(self, topic: str, value: object) -> None:
-        """Replace this process's entry. `None` removes it."""
-        key, text, client = f"{_KEYS}/{topic}/{self._name}", json.dumps(value), self._client
-        if client is None or self._posted.get(topic, "null") == text:
-            return
-        if _answer(lambda: client.key_value_set(key, text, allow_overwrite=True) or True):
-            self._posted[topic] = text
+        """Replace this process's entry."""
+        key, text = f"{_KEYS}/{topic}/{self._name}", json.dumps(value)
+        if client := self._client:
+            _answer(lambda: client().key_value_set(key, text, allow_overwrite=True))
 
     def read(self, topic: str) -> list[Any] | None:
         """The processes' entries, or `None` if the coordinator does not answer."""
-        if (client := self._client) is None:
+        if not (client := self._client):
             return []
-        if (found := _answer(lambda: client.key_value_dir_get(f"{_KEYS}/{topic}"))) is None:
-            return None
-        return [json.loads(text) for _, text in found if text != "null"]
+        found = _answer(lambda: client().key_value_dir_get(f"{_KEYS}/{topic}"))
+        return None if found is None else [json.loads(text) for _, text in sorted(found)]
 
 
 def _answer(ask: Callable[[], T]) -> T | None:
@@ -191,7 +189,7 @@ def _answer(ask: Callable[[], T]) -> T | None:
     def call() -> None:
         try:
             answers.put(ask())
-        except RuntimeError:
+        except (RuntimeError, ValueError):  # The job has left the coordinator.
             answers.put(None)
 
     # Once the interpreter is ending, no thread starts.
@@ -202,18 +200,21 @@ def _answer(ask: Callable[[], T]) -> T | None:
 
 
 def _watch(board: _Board, seconds: float) -> None:
-    seen, still, unexcused = -1, 0, 0
-    while True:
+    seen, still, unexcused, others = -1, 0, 0, None
+    for tick in itertools.count():
         time.sleep(seconds / _TICKS)
         still = still + 1 if _state.moves == seen else 0
-        seen, late = _state.moves, still >= _TICKS // 3
-        blocks = [*_state.blocks]
-        busy, watched = _EXCUSED in (*blocks[-1:], *_state.elsewhere), set(blocks) - {_EXCUSED}
-        board.post("busy", (late and busy) or None)
-        board.post("status", [_state.place[0], *_status()] if late and _state.place else None)
-        busy = busy or bool(late and watched and board.read("busy"))
+        seen, blocks = _state.moves, [*_state.blocks]
+        watched = bool(set(blocks) - {_EXCUSED})
+        # An entry must change to count, as that of a process that has frozen stays.
+        if busy := not still or _EXCUSED in (*blocks[-1:], *_state.elsewhere):
+            board.post("busy", tick)
+        elif watched and (posted := board.read("busy")) is not None:
+            busy, others = bool(posted) and posted != others, posted
+        if _state.place:
+            board.post("status", [_state.place[0], *_status()] if still else None)
         pardoned = busy and still * seconds / _TICKS < _LONGEST_EXCUSE
-        unexcused = unexcused + 1 if still and watched and not pardoned else 0
+        unexcused = unexcused + 1 if watched and not pardoned else 0
         if unexcused >= _TICKS and _state.place:
             _end(board, *_state.place, seconds)
 
@@ -232,7 +233,9 @@ def _status() -> Status:
 def _end(board: _Board, index: int, count: int, seconds: float) -> None:
     if (posted := board.read("status")) is None:  # Of the others but the first, nothing is known.
         posted = [[other, None, ""] for other in range(1, count)]
-    statuses = {other: Status(*status) for other, *status in posted} | {index: _status()}
+    statuses = {other: Status(*status) for other, *status in filter(None, posted)} | {
+        index: _status()
+    }
     failure = Failure(1, verdict(statuses, count, seconds))
     with contextlib.suppress(OSError):
         if (member := membership.current()) and member.report:
