@@ -20,6 +20,7 @@ from training.conftest import new_trainer, straight, task  # noqa: F401
 from training.jobs import PIPELINE, launched
 
 import meshwright as mw
+from meshwright.distributed.failure import Failure
 from meshwright.storage import lease, places
 from meshwright.training.checkpoints import store
 
@@ -172,7 +173,7 @@ def test_what_cannot_be_read_is_not_damaged(trainer, bucket, proxy, monkeypatch,
     monkeypatch.setenv("MESHWRIGHT_STORAGE_TIMEOUT", "0")
     before = state(trainer)
     proxy.fault = lambda _, path: status if "step-2" in path and name in path else None
-    with pytest.raises(mw.Error, match=r"cannot be read|Cannot keep") as raised:
+    with pytest.raises(mw.Error, match=r"cannot be read|Cannot look for") as raised:
         trainer.restore(str(bucket))
     assert "damaged" not in str(raised.value)
     assert state(trainer) == before
@@ -184,8 +185,9 @@ def test_a_server_that_stays_down_stops_fit_and_costs_no_checkpoint(
 ):
     monkeypatch.setenv("MESHWRIGHT_STORAGE_TIMEOUT", "0.5")
     monkeypatch.setattr(lease, "SECONDS", 1)
-    with pytest.raises(mw.Error, match=r"Step . was not saved"):
+    with pytest.raises(mw.Error, match=r"Step . was not saved") as raised:
         fit(trainer, 9, bucket, save_every=1, keep=1, on_step=lambda *_: proxy.fail_for(600, 503))
+    assert not Failure.of_error(raised.value).final
     proxy.heal()
     close(fit(new_trainer(), 3, bucket), straight(3)[2:])
 

@@ -14,6 +14,7 @@ from PIL import Image
 import meshwright as mw
 from meshwright.storage import lease, objects, places
 
+# ruff: noqa: F811
 TEXT = "the cat, the hat. there's a rat\n" * 12
 
 
@@ -112,7 +113,9 @@ def test_an_export_that_stops_after_any_request_leaves_one_whole_model(bucket, p
     assert min(seen.count(0), seen.count(1)) > 3
 
 
-def test_the_command_reads_and_writes_nothing_but_the_bucket(command, bucket, tmp_path):  # noqa: F811
+def test_the_command_reads_and_writes_nothing_but_the_bucket(
+    command, bucket, tmp_path, monkeypatch
+):
     mw.models.save(model(0), tmp_path / "base")
     tiny_tokenizers.write(tmp_path / "base", "sentencepiece")
     at = bucket.parent / bucket.name.split()[0]
@@ -120,16 +123,20 @@ def test_the_command_reads_and_writes_nothing_but_the_bucket(command, bucket, tm
     (at / "notes.txt").write_bytes(TEXT.encode())
     target = f"{at}/base --data {at}/notes.txt --batch 8 --sequence 6 --lora 2"
     train = f"train {target} --plan {at}/plan.json --checkpoints {at}/run --export {at}/out"
-    for line in (
+    lines = (
         f"plan {target} --data-parallel 8 --save {at}/plan.json",
         f"{train} --steps 2 --export-adapter {at}/adapter",
         f"{train} --steps 3 --export-adapter {at}/adapter",
         f"export {at}/run again",
-    ):
+    )
+    for host, line in enumerate(lines):
+        monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / f"cache-{host}"))
         status, _, err = command(line)
         assert status == 0, err
     assert places.names(at / "adapter") == ["adapter_config.json", "adapter_model.safetensors"]
-    assert "tokenizer.json" in places.names(at / "out")
+    for folder in (at / "out", tmp_path / "again"):
+        assert "tokenizer.json" in places.names(folder)
+    assert f'"{at}/base"'.encode() in (at / "adapter" / "adapter_config.json").read_bytes()
     exported, again = (weights(mw.models.load(name)) for name in (f"{at}/out", "again"))
     np.testing.assert_array_equal(exported, again)
     assert not np.array_equal(exported, weights(model(0)))

@@ -1,4 +1,4 @@
-"""The one exception that bad input raises, and the checks and wording that its messages share."""
+"""The exception that bad input raises, and the checks and wording that its messages share."""
 
 import difflib
 import numbers
@@ -7,6 +7,10 @@ from collections.abc import Iterable, Sequence
 
 class Error(ValueError):
     """Bad input. The message names the cause and the fix."""
+
+
+class OutageError(Error):
+    """A disk or a server failed for longer than it was waited for. Starting again may help."""
 
 
 def nearest(name: str, choices: Iterable[str], count: int = 3) -> str:

@@ -1,5 +1,6 @@
 """A job that stalls once: `stalling.py FOLDER WHERE PROCESS`. "nowhere" is only slow."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 
 import meshwright as mw
+from meshwright.training.checkpoints import store
 
 folder, where, victim = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 mw.initialize(cpu_devices=1)
@@ -20,7 +22,9 @@ LONG = 2 * float(os.environ["MESHWRIGHT_WATCHDOG"])
 def stall(place):
     if (where, victim) == (place, jax.process_index()) and not (folder / "stalled").exists():
         (folder / "stalled").touch()
-        os.kill(os.getpid(), signal.SIGSTOP) if place == "stopped" else time.sleep(1000)
+        if place == "stopped":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        (ctypes.PyDLL(None) if place in ("frozen", "save") else time).sleep(1000)
 
 
 def batches():
@@ -28,6 +32,7 @@ def batches():
         if number == 4:
             stall("data")
             stall("stopped")
+            stall("frozen")
         yield np.full((2, 2), number, np.float32)
 
 
@@ -36,8 +41,6 @@ def be_slow(step, _):
         jax.jit(lambda x: time.sleep(LONG) or x)(1.0)
         for _ in range(20):  # Many short ones add up too.
             jax.jit(lambda x: time.sleep(LONG / 25) or x)(1.0)
-        from meshwright.training.checkpoints import store
-
         write = store.write
         store.write = lambda *given: time.sleep(LONG) or write(*given)
 
@@ -56,5 +59,7 @@ if where == "loop":
 elif where == "nowhere":
     trainer.fit(batches(), 6, folder / "run", on_step=be_slow, progress=False)
 else:
+    merge = store.merge
+    store.merge = lambda *given: stall("save") or merge(*given)
     trainer.fit(batches(), 6, folder / "run", save_every=2, progress=False)
 print("weights", trainer.model()["w"].tolist())

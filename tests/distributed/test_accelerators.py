@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import meshwright as mw
-from meshwright.distributed import compilation, membership, processes, transfers
+from meshwright.distributed import accelerators, compilation, membership, processes, transfers
 
 EIGHT = "0,1,2,3,4,5,6,7"
 
@@ -20,7 +20,8 @@ def joined(monkeypatch, tmp_path):
 
     def join(variables, installed=8):
         (smi := tmp_path / "nvidia-smi").write_text(
-            "#!/bin/sh\n" + "echo GPU 0: H100\n" * installed
+            "#!/bin/sh\n"
+            + "".join(f"echo 'GPU {i}: H100 (UUID: GPU-{i})'\n" for i in range(installed))
         )
         smi.chmod(0o755)
         calls = []
@@ -30,6 +31,7 @@ def joined(monkeypatch, tmp_path):
         monkeypatch.setattr(processes, "_will_run_on_cpu", lambda: False)
         monkeypatch.setattr(processes, "_prepare", lambda *_, **__: None)
         monkeypatch.setattr("sys.excepthook", None)
+        monkeypatch.setattr(processes, "_unchecked", [])
         mw.initialize()
         return calls[0]
 
@@ -69,6 +71,7 @@ MPI_4 = {"OMPI_MCA_orte_hnp_uri": ""}
         (srun("2", 1, GPUS_ON_NODE=8), 8, [4, 5, 6, 7]),
         (srun("", 0, STEP_NUM_NODES=16), 8, list(range(8))),
         (launch(2, 1, ROCR_VISIBLE_DEVICES="0,1,2,3"), 0, [2, 3]),
+        (srun("2", 1, visible="0,1", TRES_PER_TASK="cpu=8,gres/gpu:h100=2"), 2, [0, 1]),
         (mpirun(2, 1), 8, [4, 5, 6, 7]),
         (mpirun(8, 3, CUDA_VISIBLE_DEVICES="3"), 8, [0]),
         (launch(2, 1), 8, [4, 5, 6, 7]),
@@ -95,6 +98,19 @@ def test_the_visible_gpus_are_divided(joined, variables, installed, expected):
 def test_what_cannot_be_divided_is_refused(joined, variables, installed, message):
     with pytest.raises(mw.Error, match=message):
         joined(variables, installed)
+
+
+def test_the_processes_find_out_together_that_gpus_are_idle_or_shared(joined):
+    def shares(*visible):
+        for index, seen in enumerate(visible):
+            given = joined(mpirun(len(visible), index, CUDA_VISIBLE_DEVICES=seen))
+            yield accelerators.identities(given["local_device_ids"])
+
+    with pytest.warns(UserWarning, match="uses 4 of the 8 GPUs"):
+        accelerators.check_shares([*shares("0,1,2,3", "4,5,6,7")], speak=True)
+    with pytest.raises(mw.Error, match="only 1 GPUs, and share some"):
+        accelerators.check_shares([*shares("3", "3")], speak=True)
+    assert [own for _, own in shares("3", "5")] == [["GPU-3"], ["GPU-5"]]
 
 
 def test_the_heartbeat_is_a_setting(joined):

@@ -24,6 +24,7 @@ def run(tmp_path, processes, where, victim):
         (1, "data", 0, r"Process 0 of 1 is stuck in the data, at:.*in stall"),
         (2, "loop", 0, r"Process 0 of 2 is stuck in the script.*in stall"),
         (2, "stopped", 1, "Process 1 of 2 is not answering"),
+        (2, "save", 0, "Process 0 of 2 is not answering"),
     ],
 )
 def test_a_stuck_process_is_named_and_the_job_starts_again(
@@ -32,6 +33,11 @@ def test_a_stuck_process_is_named_and_the_job_starts_again(
     errors = run(tmp_path, processes, where, victim)
     assert re.search(f"no progress for 3 s.*{message}.*Starting again", errors, re.DOTALL), errors
     assert errors.count(" of 2 is") == processes - 1
+
+
+@pytest.mark.slow
+def test_native_code_that_keeps_the_gil_ends_a_lone_process(tmp_path):
+    assert re.search("Timeout.*in stall.*Starting again", run(tmp_path, 1, "frozen", 0), re.DOTALL)
 
 
 @pytest.mark.slow

@@ -170,3 +170,16 @@ def test_data_that_run_on_the_mesh_are_read_and_placed_by_the_main_thread(on_mes
     monkeypatch.setattr(type(trainer._job.engine), "place", noting)
     trainer.fit(batches(), progress=False)
     assert (threads == {threading.current_thread()}) == on_mesh
+
+
+def test_a_frozen_weight_may_be_float8():
+    def init():
+        return {"w": np.ones(4, "float32"), "q": np.full(4, 2, jax.numpy.float8_e4m3fn)}
+
+    def loss(model, x):
+        return (x * model["w"] * model["q"].astype("float32")).mean()
+
+    batch = np.ones((8, 4), "float32")
+    trainer = mw.Trainer(mw.Task(init, loss, optax.sgd(1.0), batch, trainable="w"))
+    trainer.step(batch)
+    close(trainer.model()["w"], np.full(4, 0.5))

@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         if membership.current() is not None:
             raise  # The launcher shows it once for all the processes.
-        failure = Failure.of_bad_input(error)
+        failure = Failure.of_error(error)
         print(failure.message, file=sys.stderr)
         sys.exit(failure.status)
     finally:

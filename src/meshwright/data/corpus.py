@@ -45,7 +45,9 @@ def read_lines(paths: Sequence[Path], encodings: Sequence[str | None]) -> list[s
     groups: dict[str, list[str]] = {}
     for path, encoding in zip(paths, encodings, strict=True):
         certain = encoding is None or encoding.startswith("utf")
-        groups.setdefault("Read" if certain else f"Read as {encoding}", []).append(str(path))
+        groups.setdefault("Read" if certain else f"Read as {encoding}", []).append(
+            str(mirror.original(path))
+        )
     return [f"{how}: {listing(names, 10)}" for how, names in groups.items()]
 
 

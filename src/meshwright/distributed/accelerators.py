@@ -3,7 +3,10 @@
 import dataclasses
 import itertools
 import os
+import re
 import subprocess
+import warnings
+from collections.abc import Sequence
 
 from meshwright.errors import Error
 
@@ -30,9 +33,9 @@ def own_gpus(neighbours: Neighbours) -> list[int] | None:
             f"This host has {count} processes, and one process takes all of a host's TPU chips. "
             "Start one on each host."
         )
-    if not (visible := _visible()):  # If there are any, nothing tells how many.
+    if not (visible := len(_visible())):  # If there are any, nothing tells how many.
         return [index] if count > 1 else None
-    fewer = neighbours.scheduled and visible < count and visible * count <= _installed()
+    fewer = neighbours.scheduled and visible < count and visible * count <= len(_installed())
     if visible <= (neighbours.allotted or 0) or fewer:
         return list(range(visible))
     each, rest = divmod(visible, count)
@@ -46,20 +49,39 @@ def own_gpus(neighbours: Neighbours) -> list[int] | None:
     return list(range(index * each, (index + 1) * each))
 
 
-def _visible() -> int:
+def identities(own: Sequence[int]) -> list[list[str]]:
+    """The UUIDs of the GPUs that this process sees, and of those that it takes, where known."""
+    installed = _installed()
+    seen = [dict(enumerate(installed)).get(int(x), "") if x.isdecimal() else x for x in _visible()]
+    known = all(name.startswith("GPU-") for name in seen) and max(own) < len(seen)
+    return [seen, [seen[number] for number in own]] if known else [[], []]
+
+
+def check_shares(processes: Sequence[Sequence[Sequence[str]]], speak: bool) -> None:
+    """No process can tell alone that its share is right. These are the `identities` of all."""
+    taken = [name for _, own in processes for name in own]
+    idle = {name for seen, _ in processes for name in seen} - set(taken)
+    fix = "Let all of a host's processes see the same GPUs, or give each JAX_LOCAL_DEVICE_IDS."
+    if len(set(taken)) < len(taken):
+        raise Error(f"The job's processes have only {len(set(taken))} GPUs, and share some. {fix}")
+    if idle and speak:
+        total = len(taken) + len(idle)
+        warnings.warn(f"The job uses {len(taken)} of the {total} GPUs it sees. {fix}", stacklevel=2)
+
+
+def _visible() -> list[str]:
     variables = (f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROCR"))
     if (listed := next((os.environ[x] for x in variables if x in os.environ), None)) is None:
         return _installed()
     # CUDA reads the list up to the first entry that names no GPU.
     names = (name.strip() for name in listed.split(","))
-    valid = itertools.takewhile(lambda x: x.isdecimal() or x.startswith(("GPU-", "MIG-")), names)
-    return len(list(valid))
+    return [*itertools.takewhile(lambda x: x.isdecimal() or x.startswith(("GPU-", "MIG-")), names)]
 
 
-def _installed() -> int:
-    """The GPUs that the driver shows to this process."""
+def _installed() -> list[str]:
+    """The UUIDs of the GPUs that the driver shows to this process."""
     try:
         answer = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
-        return 0
-    return sum(line.startswith("GPU ") for line in answer.stdout.splitlines())
+        return []
+    return re.findall(r"^GPU (?:.*UUID: ([\w-]+))?", answer.stdout, re.MULTILINE)

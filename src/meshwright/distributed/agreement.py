@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from meshwright.distributed import watchdog
-from meshwright.errors import Error
+from meshwright.errors import Error, OutageError
 from meshwright.sharding.placement import gathered
 
 # Most messages fit in this, and take one collective.
@@ -63,10 +63,11 @@ def together(kind: type[Error] = Error) -> Iterator[None]:
         yield
     except Error as error:
         failure = error
-    own = failure and [str(failure), isinstance(failure, kind)]
+    kinds = [kind, OutageError, Error] if kind is not Error else [OutageError, Error]
+    own = failure and [str(failure), [isinstance(failure, each) for each in kinds].index(True)]
     # The first process may only have noticed that another failed.
     for told in list(filter(None, exchange(own)))[-1:]:
-        raise failure if failure and told == own else (kind if told[1] else Error)(told[0])
+        raise failure if failure and told == own else kinds[told[1]](told[0])
 
 
 def barrier(name: str) -> None:

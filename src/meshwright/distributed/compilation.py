@@ -80,6 +80,6 @@ def _are_one(folders: tuple[str | None, ...]) -> bool:
         warnings.warn(
             f"The compilation cache is off, as the hosts cannot all read what this one writes to "
             f"'{first}', and a restart could then hang. Give all of them one shared folder.",
-            stacklevel=6,
+            stacklevel=7,
         )
     return shared

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from meshwright.errors import Error
+from meshwright.errors import Error, OutageError
 
 BAD_INPUT = 2
 
@@ -17,11 +17,15 @@ class Failure:
     message: str = ""
     final: bool = False
     """Whether starting again would be wrong: the input is bad, or the job was asked to stop."""
+    refused: bool = False
+    """Whether it is an `Error`, which a request to stop must not hide."""
 
     @classmethod
-    def of_bad_input(cls, error: Error) -> "Failure":
+    def of_error(cls, error: Error) -> "Failure":
         """One message and no traceback."""
-        return cls(BAD_INPUT, f"Error: {error}", final=True)
+        if isinstance(error, OutageError):
+            return cls(1, f"Error: {error}", refused=True)
+        return cls(BAD_INPUT, f"Error: {error}", final=True, refused=True)
 
     def save(self, path: Path) -> None:
         """Write the file whole or not at all, since the launcher is watching for it."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from meshwright.distributed import cores, worker
-from meshwright.distributed.failure import BAD_INPUT, Failure
+from meshwright.distributed.failure import Failure
 from meshwright.distributed.hosts import Hosts
 from meshwright.distributed.membership import Member, heartbeat_seconds
 from meshwright.distributed.signals import stop_requests
@@ -175,8 +175,8 @@ def _supervise(
         time.sleep(_POLL_SECONDS)
     # A save that failed must not pass for one that was made.
     reports = [Failure.load(each.report) for each in workers if each.report.exists()]
-    refused = (report for report in reports if report.status == BAD_INPUT)
-    return next(refused, Failure(128 + requests[0], final=True))
+    refused = (report for report in reports if report.refused)
+    return dataclasses.replace(next(refused, Failure(128 + requests[0])), final=True)
 
 
 def _first_failure(workers: Sequence[_Worker]) -> Failure:

@@ -22,6 +22,7 @@ from meshwright.distributed import (
     tuning,
     watchdog,
 )
+from meshwright.distributed.agreement import exchange
 from meshwright.errors import Error, whole_number
 from meshwright.hardware import cuda_plugin, gpu_memory
 
@@ -29,6 +30,8 @@ from meshwright.hardware import cuda_plugin, gpu_memory
 _MEETING_SECONDS = 300
 
 _joined = False
+# The GPUs that this process took, until the processes have compared theirs.
+_unchecked: list[list[int] | None] = []
 
 
 def initialize(cpu_devices: int | None = None) -> None:
@@ -81,6 +84,14 @@ def join(member: membership.Member) -> None:
     _prepare(member.address, several=member.count > 1)
 
 
+def settle() -> None:
+    """What takes all the processes and a running backend. All must call this."""
+    compilation.resume_cache_if_shared()
+    while _unchecked:
+        shares = exchange(accelerators.identities(own) if (own := _unchecked.pop()) else [[], []])
+        accelerators.check_shares(shares, speak=jax.process_index() == 0)
+
+
 def _adopt() -> None:
     """Prepare as far as is still possible in a job that the user has joined."""
     address = None
@@ -112,6 +123,8 @@ def _connect(neighbours: accelerators.Neighbours | None, **arguments: Any) -> No
     if neighbours:
         with contextlib.suppress(Error) if _will_run_on_cpu() else contextlib.nullcontext():
             arguments["local_device_ids"] = accelerators.own_gpus(neighbours)
+    if not _will_run_on_cpu():
+        _unchecked.append(arguments.get("local_device_ids"))
     heartbeat = arguments["heartbeat_timeout_seconds"] = membership.heartbeat_seconds()
     arguments["initialization_timeout"] = _MEETING_SECONDS + heartbeat
     try:

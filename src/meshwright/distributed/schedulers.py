@@ -59,6 +59,7 @@ def _gpus_of_a_task(environment: Environment, tasks: int) -> int:
     """By `--gpus-per-task=[type:]N`, by the binding that other flags ask for, or by the node's."""
     binding = environment.get("SLURM_GPU_BIND", "") + environment.get("SLURM_TRES_BIND", "")
     given = re.findall(r"\d+$", environment.get("SLURM_GPUS_PER_TASK", ""))
+    given += re.findall(r"gpu\S*?[=:](\d+)(?:,|$)", environment.get("SLURM_TRES_PER_TASK", ""))
     given += re.findall(r"per_task:(\d+)", binding)
     if given or re.search("single|map", binding):
         return int(given[0]) if given else 1

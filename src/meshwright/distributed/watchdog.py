@@ -7,6 +7,7 @@ once no process has been busy for all the ticks.
 
 import contextlib
 import dataclasses
+import faulthandler
 import itertools
 import json
 import os
@@ -36,11 +37,19 @@ DATA, DATA_THREAD = "the data", "meshwright-prefetch"
 _TICKS = 10
 # A compilation or a save can hang too.
 _LONGEST_EXCUSE = 6 * 3600
-_ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS, _FROZEN_SECONDS = 5.0, 20
 _KEYS = "meshwright/watchdog"
 _COMPILING = "/jax/core/compile/"
 _EXCUSED = "a compilation, or reading or writing files"
 _FRAMES, _GROUPS = 8, 3
+_NOT_THE_USERS = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    *(
+        str(Path(threading.__file__).with_name(x))
+        for x in ("threading", "concurrent", "contextlib")
+    ),
+    "<frozen",
+)
 
 
 class Status(NamedTuple):
@@ -202,6 +211,8 @@ def _answer(ask: Callable[[], T]) -> T | None:
 def _watch(board: _Board, seconds: float) -> None:
     seen, still, unexcused, others = -1, 0, 0, None
     for tick in itertools.count():
+        # Native code that keeps the GIL stops this thread too, but not faulthandler's.
+        faulthandler.dump_traceback_later(2 * seconds + _FROZEN_SECONDS, exit=True, file=2)
         time.sleep(seconds / _TICKS)
         still = still + 1 if _state.moves == seen else 0
         seen, blocks = _state.moves, [*_state.blocks]
@@ -227,7 +238,9 @@ def _status() -> Status:
     stacks = [traceback.extract_stack(frames[x.ident]) for x in threads if x.ident in frames]
     # A thread with nothing to read waits for work in its pool.
     stacks = [stack for stack in stacks if stack[-1].name != "_worker"]
-    return Status(doing[0], "".join(traceback.format_list(stacks[-1][-_FRAMES:] if stacks else [])))
+    stack = [*stacks[-1]] if stacks else []
+    telling = [x for x in stack if not (doing[0] and x.filename.startswith(_NOT_THE_USERS))]
+    return Status(doing[0], "".join(traceback.format_list((telling or stack)[-_FRAMES:])))
 
 
 def _end(board: _Board, index: int, count: int, seconds: float) -> None:

@@ -72,14 +72,14 @@ def _describe(error: BaseException, member: membership.Member) -> Failure:
     name = f"Process {member.index} of {member.count}"
     match error:
         case Error():
-            return Failure.of_bad_input(error)
+            return Failure.of_error(error)
         case KeyboardInterrupt():
             return Failure(128 + signal.SIGINT, final=True)
         case SystemExit(code=int(status)) if status - 128 in STOP_SIGNALS:
             return Failure(status, final=True)
         case SystemExit(code=int(status)):
             final = status == BAD_INPUT
-            return Failure(status % 256 or 1, f"{name} exited with status {status}.", final)
+            return Failure(status % 256 or 1, f"{name} exited with status {status}.", final, final)
         case SystemExit(code=message):
             return Failure(1, str(message))
     frames = error.__traceback__

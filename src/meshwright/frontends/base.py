@@ -63,7 +63,8 @@ def is_array(leaf: Any) -> bool:
 
 def wide(dtype: Any) -> Any:
     """The type in which values of `dtype` are added up."""
-    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.dtype(jnp.float32) if narrow else dtype
 
 
 def is_inexact(array: Any) -> bool:

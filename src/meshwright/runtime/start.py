@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from meshwright.distributed import compilation
+from meshwright.distributed import processes
 from meshwright.distributed.agreement import require_same
 from meshwright.distributed.tuning import keep_freed_memory
 from meshwright.errors import Error
@@ -31,7 +31,7 @@ from meshwright.variables.sources import constant_digests
 
 def start(task: TracedTask, plan: Plan) -> Engine:
     """Check the plan, then make the model's variables and the optimizer state."""
-    compilation.resume_cache_if_shared()
+    processes.settle()
     if jax.process_count() > 1:  # Processes that run different programs wait for ever.
         require_same(_facts(task, plan), "Every process must make the same task and plan.")
         require_same(

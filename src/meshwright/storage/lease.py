@@ -52,7 +52,10 @@ class Lease:
     def release(self) -> None:
         """Give it up. If the store does not answer, it expires."""
         self._ended.set()
-        with contextlib.suppress(OSError), self._writing:
+        if not self._writing.acquire(timeout=_RENEW_SECONDS):  # A renewal is waiting for it.
+            return
+        self._writing.release()
+        with contextlib.suppress(OSError):
             store, key = self._file.store(), self._file.key
             found = once(lambda: store.read(key).result())
             if found.value.startswith(self._token):

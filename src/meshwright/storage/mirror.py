@@ -5,15 +5,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from meshwright import disk
-from meshwright.errors import Error
 from meshwright.storage import places
 from meshwright.storage.objects import ObjectPath
 from meshwright.storage.places import Place
+from meshwright.storage.retries import kind_of
 
 
 def path_of(place: Place) -> Path:
     """Where the copy is kept, whether or not it has been made. A file on a disk needs none."""
     return place if isinstance(place, Path) else _cached("objects", place)
+
+
+def original(path: Path) -> Place:
+    """The reverse of `path_of`."""
+    if not path.is_relative_to(root := disk.cache_folder().resolve() / "objects"):
+        return path
+    scheme, bucket, *parts = path.relative_to(root).parts
+    return ObjectPath(scheme, bucket, tuple(parts))
 
 
 def local(place: Place, wanted: Callable[[str], bool] = lambda _: True) -> Path:
@@ -34,7 +42,7 @@ def local(place: Place, wanted: Callable[[str], bool] = lambda _: True) -> Path:
             if inside:
                 path_of(place).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Error(
+        raise kind_of(error)(
             f"'{place}' cannot be copied to '{path_of(place)}': {error.strerror}. Check the "
             "address and the credentials, and that MESHWRIGHT_CACHE has room for it."
         ) from None

@@ -19,7 +19,7 @@ DRIVERS = {"gs": "gcs", "s3": "s3"}
 
 _BLOCK = 2**23
 # TensorStore's own retries would take a quarter of an hour to report a wrong address.
-_RETRIES = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "1s"}
+_RETRIES = {"max_retries": 1, "initial_delay": "0.1s", "max_delay": "1s"}
 # Without these, a request to a server that has stopped answering never ends.
 _LIMITS = {
     "TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS": "10",

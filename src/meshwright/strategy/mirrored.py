@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from meshwright.distributed import compilation, processes
+from meshwright.distributed import processes
 from meshwright.errors import Error
 from meshwright.frontends.base import path_of
 from meshwright.sharding import meshes
@@ -35,7 +35,7 @@ class MirroredStrategy:
 
     def __init__(self, devices: Sequence[Any] | int | None = None) -> None:
         _initialize_once()
-        compilation.resume_cache_if_shared()
+        processes.settle()
         self._mesh = meshes.mesh(devices, **{AXIS: -1})
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 
 from meshwright.distributed.agreement import exchange, post
-from meshwright.errors import Error
+from meshwright.errors import Error, OutageError
 from meshwright.training.feed import Incoming
 
 T = TypeVar("T")
@@ -91,11 +91,16 @@ class Lockstep(Generic[T]):
         if isinstance(error, StopRequest):
             told = ["stop", *error.args]
         elif isinstance(error, Error):
-            told = ["bad input", str(error)]
+            told = ["outage" if isinstance(error, OutageError) else "bad input", str(error)]
         elif error is not None:
             lines = "".join(traceback.format_exception(error))
             told = ["other", f"Process {jax.process_index()} failed.\n{lines}"]
-        kinds = {"stop": StopRequest, "bad input": Error, "other": RuntimeError}
+        kinds = {
+            "stop": StopRequest,
+            "outage": OutageError,
+            "bad input": Error,
+            "other": RuntimeError,
+        }
         for kind, cause in filter(None, exchange(told)):
             return error or kinds[kind](cause)
         return None

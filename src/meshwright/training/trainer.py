@@ -126,7 +126,7 @@ class Trainer:
         from meshwright.training.checkpoints import saving  # TensorStore loads only on use.
 
         keep = None if keep is None else whole_number("keep", keep)
-        with collector_paused(), watchdog.excused():
+        with collector_paused(), watchdog.watching():
             saving.start(self._job, folders.locate(folder), keep)
             if wait or not saving.ENDS_AT_EXIT:
                 saving.finish()

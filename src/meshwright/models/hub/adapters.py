@@ -20,7 +20,7 @@ from meshwright.models.hub.formats import Place
 from meshwright.models.hub.loading import read_tensors
 from meshwright.models.hub.saving import finite
 from meshwright.models.hub.variables import stored_variables
-from meshwright.storage import places
+from meshwright.storage import mirror, places
 from meshwright.task import Task, traced
 from meshwright.training.trainer import Trainer
 
@@ -138,8 +138,9 @@ def _base_name(model: Any) -> str | None:
     if on_hub := _CACHED.fullmatch(source.folder.as_posix()):
         return on_hub[1].replace("--", "/")
     with contextlib.suppress(Error):
-        if lineage.digest(read_tensors(format_of(model), source.folder)) == source.digest:
-            return str(source.folder)
+        place = mirror.original(source.folder)
+        if lineage.digest(read_tensors(format_of(model), download.local(place))) == source.digest:
+            return str(place)
     return None
 
 

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from meshwright.adapters.factors import Adapters
 from meshwright.errors import Error, listing
+from meshwright.models.hub import files
 from meshwright.models.hub.architectures import FORMATS
 from meshwright.models.hub.formats import Format
 from meshwright.models.hub.variables import Origin, Source, outline, stored_variables
 from meshwright.models.llama_config import LlamaConfig
+from meshwright.storage import mirror
+from meshwright.storage.places import locate
 
 if TYPE_CHECKING:
     from meshwright.training.checkpoints.reading import Opened
@@ -62,8 +64,8 @@ def describe(model: Any) -> dict[str, Any] | None:
     origin, source = getattr(model, "origin", None), getattr(model, "source", None)
     return {
         "settings": settings,
-        "origin": origin and str(origin.folder),
-        "source": source and [str(source.folder), source.digest],
+        "origin": origin and str(mirror.original(origin.folder)),
+        "source": source and [str(mirror.original(source.folder)), source.digest],
     }
 
 
@@ -95,9 +97,12 @@ class Stored:
                     "describes it. Restore it into a Trainer whose model.config matches."
                 )
         if about["origin"]:
-            model.origin = Origin(Path(about["origin"]), json.dumps(settings))
+            place = locate(about["origin"])
+            with contextlib.suppress(Error):  # Whoever needs its files says that they are gone.
+                mirror.local(place, lambda name: name.partition("/")[0] in files.COMPANIONS)
+            model.origin = Origin(mirror.path_of(place), json.dumps(settings))
         if about["source"]:
-            model.source = Source(Path(about["source"][0]), about["source"][1])
+            model.source = Source(mirror.path_of(locate(about["source"][0])), about["source"][1])
         return cls(model, Adapters.from_json(lora) if lora else None, checkpoint)
 
     def whole(self, path: str) -> np.ndarray:

@@ -18,6 +18,7 @@ from meshwright.errors import Error
 from meshwright.storage import places
 from meshwright.storage.objects import ObjectPath
 from meshwright.storage.places import Named, Place
+from meshwright.storage.retries import kind_of
 from meshwright.training.checkpoints import sums
 
 _NAME = re.compile(r"(\d{6,})-step-(\d+)", re.ASCII)
@@ -82,7 +83,7 @@ def locate(folder: Named) -> Place:
 
 def checkpoints(folder: Place) -> list[Place]:
     """The checkpoints in a folder, starting with the one that was saved last."""
-    with using(folder):
+    with using(folder, "look for"):
         found = [folder / name for name in places.names(folder) if _NAME.fullmatch(name)]
         return sorted((x for x in found if not _is_draft(x)), key=_numbers, reverse=True)
 
@@ -147,7 +148,7 @@ def prune_frozen(folder: Place, name_in: Callable[[Place], str | None]) -> None:
 
 
 @contextlib.contextmanager
-def using(folder: Place) -> Iterator[None]:
+def using(folder: Place, verb: str = "keep") -> Iterator[None]:
     """Turn a failure to list or write a folder into an `Error`."""
     try:
         yield
@@ -157,7 +158,8 @@ def using(folder: Place) -> Iterator[None]:
             fix = "Check the address and the credentials" + (
                 ", and AWS_ENDPOINT_URL if the store is not AWS." if folder.scheme == "s3" else "."
             )
-        raise Error(f"Cannot keep checkpoints in '{folder}': {error.strerror}. {fix}") from None
+        message = f"Cannot {verb} checkpoints in '{folder}': {error.strerror}. {fix}"
+        raise kind_of(error)(message) from None
 
 
 def _is_draft(place: Place) -> bool:

@@ -86,7 +86,7 @@ def candidates(folder: Place) -> list[Place]:
     """What `newest` would try, in order. Every process gets the first one's answer."""
     saving.settle()
     names, witness = [], None
-    with together(), folders.using(folder):
+    with together(), folders.using(folder, "look for"):
         if jax.process_index() == 0:
             names = [path.name for path in folders.checkpoints(folder)]
             names += [""] * places.is_file(folder / FILE)

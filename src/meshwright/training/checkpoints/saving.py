@@ -22,6 +22,7 @@ from meshwright.distributed.agreement import barrier, from_first, together
 from meshwright.errors import Error, listing
 from meshwright.storage import places
 from meshwright.storage.places import Place
+from meshwright.storage.retries import kind_of
 from meshwright.task import TracedTask
 from meshwright.training.checkpoints import folders, lock, shards, store, sums
 from meshwright.training.checkpoints.folders import Draft
@@ -135,7 +136,6 @@ def _is_of(run: Run, checkpoint: Place) -> bool:
         return False
 
 
-@watchdog.excused()
 def _save(
     task: TracedTask,
     drafts: Mapping[Draft, dict[Name, Shards]],
@@ -160,13 +160,15 @@ def _save(
         if first:
             _prune(last.folder, keep, record.run)
     finally:
-        for draft in drafts if first else ():
-            draft.abandon()
-        locked.close()
+        with watchdog.excused():  # Waiting for the other processes is not.
+            for draft in drafts if first else ():
+                draft.abandon()
+            locked.close()
         # When one process ends, the launcher ends all, so none may finish before the commit.
         barrier(f"{last.token} ended")
 
 
+@watchdog.excused()
 def _write_own(task: TracedTask, folder: Place, arrays: dict[Name, Shards]) -> None:
     if spoilt := _spoilt(task, arrays):
         raise Error(f"there are values that are not finite in {listing(spoilt)}")
@@ -179,6 +181,7 @@ def _write_own(task: TracedTask, folder: Place, arrays: dict[Name, Shards]) -> N
     sums.note(folder, own and f"{ARRAYS}/{own}", jax.process_index())
 
 
+@watchdog.excused()
 def _commit(draft: Draft, names: Sequence[Name], record: Record) -> None:
     if not sums.all_noted(draft.place, jax.process_count()):
         raise Error("another process did not write its part")
@@ -192,6 +195,7 @@ def _commit(draft: Draft, names: Sequence[Name], record: Record) -> None:
     draft.commit(listed)
 
 
+@watchdog.excused()
 def _prune(folder: Place, keep: int | None, run: Run) -> None:
     """The step is saved by now, and the next save removes what this one could not."""
     try:
@@ -233,7 +237,7 @@ def _explained(folder: Place, step: int) -> Iterator[None]:
         yield
     except (OSError, Error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise Error(
+        raise kind_of(error)(
             f"Step {step} was not saved in '{folder}': {cause}.\nEarlier checkpoints are as they "
             "were. Remove the cause, then save or run again."
         ) from error

@@ -9,6 +9,7 @@ from meshwright import disk
 from meshwright.errors import Error
 from meshwright.storage import places
 from meshwright.storage.places import Place
+from meshwright.storage.retries import kind_of
 
 LIST = "SHA256SUMS"
 
@@ -28,7 +29,7 @@ def reading(checkpoint: Place, name: str) -> Iterator[None]:
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise DamagedError(f"'{name}' cannot be read ({error.strerror})") from None
     except OSError as error:
-        raise Error(
+        raise kind_of(error)(
             f"'{checkpoint / name}' cannot be read: {error.strerror}. Nothing was changed. Run "
             "again once it can be, or restore an earlier checkpoint by its path."
         ) from None
