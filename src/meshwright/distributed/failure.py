@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+from meshwright import disk
 from meshwright.errors import Error, OutageError
 
 BAD_INPUT = 2
@@ -29,9 +30,8 @@ class Failure:
 
     def save(self, path: Path) -> None:
         """Write the file whole or not at all, since the launcher is watching for it."""
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(dataclasses.asdict(self)))
-        draft.replace(path)
+        with disk.replacing(path) as stream:
+            stream.write(json.dumps(dataclasses.asdict(self)).encode())
 
     @classmethod
     def load(cls, path: Path) -> "Failure":

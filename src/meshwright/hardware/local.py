@@ -10,7 +10,6 @@ import math
 import os
 import platform
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from meshwright.disk import cache_folder
+from meshwright.disk import cache_folder, replacing
 from meshwright.hardware import probes
 from meshwright.hardware.presets import Speeds
 from meshwright.sharding.topology import host_size
@@ -105,8 +104,5 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 def _write(path: Path, figures: dict[str, Any]) -> None:
     # Where nothing can be written, the next run measures again.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(json.dumps(figures, indent=2))
-        draft.replace(path)
+    with contextlib.suppress(OSError), replacing(path) as stream:
+        stream.write(json.dumps(figures, indent=2).encode())

@@ -24,7 +24,7 @@ from meshwright.sharding.topology import device_grid, host_size
 _AXES = ("network", "link")
 _TRIALS = 4
 # Starting a program and waiting for it must be a small part of a trial.
-_LEAST_SECONDS = {"cpu": 0.01, "accelerator": 0.05}
+_LEAST_SECONDS, _LEAST_CPU_SECONDS = 0.05, 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _seconds(
     def trial(count: int) -> float:
         return _best(lambda x: program(x, y, count), _fill(mesh, shape, dtype))
 
-    least = _LEAST_SECONDS.get(mesh.devices.flat[0].platform, _LEAST_SECONDS["accelerator"])
+    least = _LEAST_CPU_SECONDS if mesh.devices.flat[0].platform == "cpu" else _LEAST_SECONDS
     while (longest := _longest(mesh, seconds := trial(count))) < least:
         count = math.ceil(1.5 * count * least / longest)
     return seconds / count

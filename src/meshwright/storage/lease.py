@@ -32,11 +32,8 @@ class Lease:
 
     def __init__(self, file: ObjectPath) -> None:
         self._file, self._token = file, secrets.token_hex(16).encode()
-        self._count, self._writing, self._ended = (
-            itertools.count(),
-            threading.Lock(),
-            threading.Event(),
-        )
+        self._count = itertools.count()
+        self._writing, self._ended = threading.Lock(), threading.Event()
         self._generation = self._expired()
         try:
             self.confirm()

@@ -33,8 +33,9 @@ def local(place: Place, wanted: Callable[[str], bool] = lambda _: True) -> Path:
         return place
     try:
         with disk.locked(_cached("locks", ObjectPath(place.scheme, place.bucket))):
-            inside = [] if place.is_file() else place.files()
-            if not inside and not place.is_file():
+            is_file = place.is_file()
+            inside = [] if is_file else place.files()
+            if not (is_file or inside):
                 raise FileNotFoundError(errno.ENOENT, "there is no such object or folder")
             _forget(place, inside)
             shown = (x for x in inside if not any(part[:1] in "." for part in x.split("/")))

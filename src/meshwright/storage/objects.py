@@ -28,7 +28,7 @@ _LIMITS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class ObjectPath:
     """An object, or the prefix of several. Methods with the names of `Path`'s do as those do.
 
@@ -114,7 +114,7 @@ class ObjectPath:
         """The object appears whole, or stays as it was."""
         self.request(lambda store: store.write(self.key, data).result())
 
-    def unlink(self, missing_ok: bool = True) -> None:
+    def unlink(self) -> None:
         """Stores do not tell whether there was an object."""
         self.request(lambda store: store.write(self.key, None).result())
 

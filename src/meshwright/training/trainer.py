@@ -44,9 +44,14 @@ class Trainer:
         self._running.warn_of_interaction()
 
     @property
+    def _in_fit_elsewhere(self) -> bool:
+        """Whether another thread than the caller's is in `fit`."""
+        return self._running.driver not in (None, threading.get_ident())
+
+    @property
     def _job(self) -> Job:
         """The job, with no step in flight. The thread that reads `fit`'s data takes it as it is."""
-        if self._running.driver in (None, threading.get_ident()):
+        if not self._in_fit_elsewhere:
             with watchdog.watching():
                 self._running.stepper.settle()
         elif jax.process_count() > 1:
@@ -63,8 +68,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The number of steps done. One that was not finite does not count."""
-        elsewhere = self._running.driver not in (None, threading.get_ident())
-        return (self._running if elsewhere else self._job).steps
+        return (self._running if self._in_fit_elsewhere else self._job).steps
 
     @property
     def variables(self) -> Mapping[str, jax.Array]:

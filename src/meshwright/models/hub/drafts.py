@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from meshwright import disk
 from meshwright.errors import Error
 from meshwright.models.hub import files, uploads
 from meshwright.storage.objects import ObjectPath
@@ -57,8 +58,7 @@ def commit(draft: Path, folder: Place, stale: Collection[str]) -> None:
         return
     files.write_json(draft / _STALE, {"files": sorted(set(stale) - set(os.listdir(draft)))})
     for path in filter(Path.is_file, draft.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        disk.flush(path)
     with contextlib.suppress(OSError):  # Another user of the folder may have to finish the move.
         shutil.copymode(draft.parent, draft)
     draft.rename(draft.with_name(_COMMITTED))

@@ -52,8 +52,8 @@ def seal(checkpoint: Place, last: str) -> bytes:
     text = b"".join(places.each(places.read, partials)).decode()
     places.each(lambda partial: partial.unlink(), partials)
     rest = set(places.files(checkpoint)) - {*_parse(text), last}
-    text += _lines(checkpoint, sorted(name for name in rest if not name.startswith(".")))
-    return (text + _lines(checkpoint, [last])).encode()
+    shown = sorted(name for name in rest if not name.startswith("."))
+    return (text + _lines(checkpoint, [*shown, last])).encode()
 
 
 def check(checkpoint: Place, last: str, process: int, processes: int) -> None:
